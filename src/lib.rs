@@ -1,0 +1,14 @@
+//! The KV-cache layer for C++ LLM inference engines.
+//!
+//! This crate is the core behind the C ABI in `include/kvloft/kvloft.h`.
+
+#[cfg(panic = "abort")]
+compile_error!("kvloft must unwind, so that a panic becomes a status code and not a dead host");
+
+mod error;
+#[allow(unsafe_code)]
+mod ffi;
+#[allow(unsafe_code)]
+mod sys;
+
+pub use error::{Error, ErrorKind, Result};

@@ -1,0 +1,3 @@
+//! Every system call that the standard library does not make for us. Linux only.
+
+pub mod fork;
