@@ -5,9 +5,15 @@
 #[cfg(panic = "abort")]
 compile_error!("kvloft must unwind, so that a panic becomes a status code and not a dead host");
 
+pub mod cache;
 mod error;
 #[allow(unsafe_code)]
 mod ffi;
+pub mod key;
+pub mod memory;
+pub mod op;
+mod policy;
+pub mod store;
 #[allow(unsafe_code)]
 mod sys;
 

@@ -1,0 +1,100 @@
+//! Whose bytes these are.
+
+use std::{collections::BTreeMap, fmt, str::FromStr};
+
+use super::{
+    Digest,
+    encode::{Fields, Tag, hex, shorten},
+};
+use crate::{
+    Error, Result,
+    error::{ensure, error},
+};
+
+const MAX_BYTES: usize = 1 << 20;
+
+/// How a space's state is stored.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum SpaceKind {
+    /// An object holds one block's tokens, and is useless without those before it.
+    #[default]
+    Blocks = 0,
+    /// An object holds the whole state up to a block's end.
+    Checkpoints = 1,
+}
+
+/// One kind of state in a model.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Space {
+    pub kind: SpaceKind,
+    /// The engine raises this when the meaning of the space's bytes changes.
+    pub version: u32,
+}
+
+/// Named fields. Their order does not matter.
+#[derive(Clone, Debug, Default)]
+pub struct Identity {
+    fields: BTreeMap<Vec<u8>, Vec<u8>>,
+    bytes: usize,
+}
+
+impl Identity {
+    pub fn add(&mut self, name: &[u8], value: &[u8]) -> Result<&mut Self> {
+        let bytes = self.bytes + name.len() + value.len();
+        ensure!(bytes <= MAX_BYTES, Limit, "the identity has more than {MAX_BYTES} bytes; pass a digest");
+        ensure!(!name.is_empty(), Invalid, "an identity field has no name");
+        ensure!(
+            !self.fields.contains_key(name),
+            Invalid,
+            "the identity names \"{}\" twice",
+            name.escape_ascii()
+        );
+        self.fields.insert(name.to_vec(), value.to_vec());
+        self.bytes = bytes;
+        Ok(self)
+    }
+
+    pub(crate) fn digest(&self, block_tokens: u32, shards: u32, spaces: &[Space]) -> Result<Digest> {
+        ensure!(!self.fields.is_empty(), Invalid, "the identity is empty; it must name the weights at least");
+        let mut fields = Fields::default();
+        for (name, value) in &self.fields {
+            fields.bytes(Tag::FieldName, name).bytes(Tag::FieldValue, value);
+        }
+        fields.number(Tag::BlockTokens, block_tokens.into()).number(Tag::Shards, shards.into());
+        for space in spaces {
+            fields.number(Tag::SpaceKind, space.kind as u64).number(Tag::SpaceVersion, space.version.into());
+        }
+        Ok(fields.derive("kvloft identity 1"))
+    }
+}
+
+/// An identity as object names spell it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct IdentityDigest(pub [u8; 16]);
+
+impl From<&Digest> for IdentityDigest {
+    fn from(digest: &Digest) -> Self {
+        Self(shorten(digest))
+    }
+}
+
+impl fmt::Display for IdentityDigest {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&hex(&self.0))
+    }
+}
+
+impl FromStr for IdentityDigest {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let digits = Some(text.trim()).filter(|digits| digits.len() == 32 && !digits.starts_with('+'));
+        let number = digits.and_then(|digits| u128::from_str_radix(digits, 16).ok());
+        number.map(|number| Self(number.to_be_bytes())).ok_or_else(|| {
+            error!(
+                Invalid,
+                "{text:?} is not an identity: give the 32 hex digits of an object name's third part"
+            )
+        })
+    }
+}

@@ -1,0 +1,335 @@
+//! The local tier: a directory with a budget, which any number of processes share with no daemon.
+//!
+//! Readers take no lock. Writers lock to change the table, and copy outside the lock.
+
+#[allow(unsafe_code)]
+mod arena;
+mod cell;
+mod entry;
+mod evict;
+mod files;
+mod format;
+mod kin;
+mod ledger;
+mod lock;
+mod names;
+mod object;
+mod pages;
+mod queue;
+mod repair;
+mod slot;
+mod survey;
+#[allow(unsafe_code)]
+mod table;
+mod writer;
+
+use std::{
+    fs::File,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+pub use evict::Eviction;
+pub use object::{Borrow, Pinned, Reservation};
+use parking_lot::Mutex;
+pub use survey::{Listing, Stats, Verification};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use self::{
+    arena::{Arena, Place},
+    cell::{Corrupt, Sound},
+    entry::{Family, Id, Phase, Record},
+    ledger::Ledger,
+    lock::Lock,
+    names::Found,
+    pages::pages_for,
+    slot::{MAX_SLOTS, Slot},
+    table::{Chore, Table},
+    writer::{MAX_GROUP, Reserved, Writer},
+};
+use super::{Item, Outcome, Tier, url::LocalUrl};
+use crate::{
+    Error, ErrorKind, Result,
+    error::error,
+    key::{Name, Selector},
+    memory::Copier,
+    op::Control,
+    sys,
+};
+
+/// How long a reader waits for the lock to clean up, before it leaves that to a writer.
+const TIDY_TIMEOUT: Duration = Duration::from_millis(2);
+
+pub struct Local {
+    table: Table,
+    table_file: File,
+    arena: Arena,
+    slot: Slot,
+    turns: Mutex<()>,
+    table_faults: AtomicU64,
+}
+
+impl Local {
+    pub fn open(url: &LocalUrl, may_create: bool, copier: Copier, control: &Control) -> Result<Arc<Self>> {
+        let files = files::open(url, may_create, control)?;
+        let table = Table::map(&files.table, files.format)?;
+        let arena = Arena::open(files.arena, files.format.arena_bytes(), files.in_memory, copier)?;
+        let inode = sys::file::inode(&files.table).map_err(|cause| Error::io("examine the table", cause))?;
+        let (slot, has_stale_pins) = Slot::claim(files.locks, &table.header().open_slots)
+            .map_err(|cause| Error::io("lock a slot", cause))?
+            .ok_or_else(|| error!(Limit, "it has {MAX_SLOTS} open handles, which is the limit"))?;
+        let table_faults = AtomicU64::new(files.mended.into());
+        let local = Self { table, table_file: files.table, arena, slot, turns: Mutex::new(()), table_faults };
+
+        // After a reboot, or in a copy of a store, the table's pages may be of different ages.
+        let (stored, incarnation) =
+            (&local.table.header().incarnation, xxh3_64_with_seed(&sys::host::boot_id(), inode));
+        let is_suspect = || stored.load(Relaxed) != incarnation;
+        if files.mended || is_suspect() {
+            local.write(control, |writer| {
+                if files.mended || is_suspect() {
+                    writer.rebuild()?;
+                    stored.store(incarnation, Relaxed);
+                }
+                Ok(())
+            })?;
+        } else {
+            local.tidy(|writer| if has_stale_pins { writer.reap_all() } else { writer.reap().map(drop) });
+        }
+        Ok(Arc::new(local))
+    }
+
+    pub fn copier(&self) -> &Copier {
+        &self.arena.copier
+    }
+
+    /// Runs a change under the writers' lock. If it meets damage, rebuilds and runs it once more.
+    fn write<T>(&self, control: &Control, mut change: impl FnMut(&mut Writer<'_>) -> Sound<T>) -> Result<T> {
+        let lock = Lock::acquire(&self.table, &self.slot, &self.turns, control)?;
+        let shared = &self.table.header().ledger;
+        let ledger = shared.load().unwrap_or_else(|| {
+            self.table.add_chore(Chore::Rebuild);
+            Ledger::BLANK
+        });
+        let mut writer = Writer { table: &self.table, slot: &self.slot, ledger, damaged: 0 };
+        let result = (writer.do_chores().and_then(|()| change(&mut writer)))
+            .or_else(|Corrupt| writer.rebuild().and_then(|()| change(&mut writer)));
+        if result.is_err() {
+            self.table.add_chore(Chore::Rebuild);
+        }
+        shared.store(&writer.ledger);
+        drop(lock);
+        if writer.damaged > 0 {
+            self.table_faults.fetch_add(writer.damaged, Relaxed);
+            tracing::warn!("dropped {} damaged entries from the store's table", writer.damaged);
+        }
+        result.map_err(|Corrupt| error!(Damaged, "something keeps overwriting the store's table"))
+    }
+
+    /// Cleans up if the lock can be had at once. False if it could not.
+    fn tidy(&self, change: impl FnMut(&mut Writer<'_>) -> Sound<()>) -> bool {
+        self.write(&Control::new(TIDY_TIMEOUT), change).is_ok()
+    }
+
+    /// Frees an entry if it is dead and unpinned, now or at the next write.
+    fn collect(&self, id: Id) {
+        let entry = &self.table.entries()[id as usize];
+        if entry.state().is(Phase::Dead) && entry.pins.is_empty() && !self.tidy(|writer| writer.collect(id)) {
+            self.table.add_chore(Chore::Sweep);
+        }
+    }
+
+    fn unpin(&self, id: Id) {
+        self.slot.unpin(id, &self.table.entries()[id as usize]);
+        self.collect(id);
+    }
+
+    fn damaged_table(&self) -> Outcome {
+        self.table.add_chore(Chore::Rebuild);
+        self.tidy(|_| Ok(()));
+        Outcome::Damaged
+    }
+
+    /// Finds an item's object and fills in what is known of it, or says why there is none.
+    pub fn look_up(&self, item: &mut Item<'_>) -> std::result::Result<Found, Outcome> {
+        item.size = 0;
+        let found = self.table.find(item.name.as_bytes()).map_err(|Corrupt| self.damaged_table())?;
+        let found = found.ok_or(Outcome::Missing)?;
+        (item.size, item.metadata) = (found.record.size(), found.record.metadata());
+        Ok(found)
+    }
+
+    fn touch(&self, found: &Found) {
+        self.table.entries()[found.id as usize].touch(self.table.header().ledger.now());
+    }
+
+    /// Decides what a read of a payload came to, and drops the object if it is damaged.
+    fn judge_read(&self, found: &Found, checksum: Result<u64>) -> Result<Outcome> {
+        let entry = &self.table.entries()[found.id as usize];
+        match checksum {
+            Err(error) if error.kind() != ErrorKind::Damaged => Err(error),
+            _ if !entry.still_holds(found.state) => Ok(Outcome::Missing),
+            Ok(checksum) if checksum == found.record.checksum() => Ok(Outcome::Done),
+            _ => {
+                entry.kill(found.state);
+                self.collect(found.id);
+                tracing::warn!("dropped the damaged object \"{}\"", Name::new(found.record.name())?);
+                Ok(Outcome::Damaged)
+            }
+        }
+    }
+
+    /// Reads with no pin, so an eviction meanwhile is a miss.
+    fn read_unpinned(&self, found: &Found, read: impl FnOnce(Place<'_>) -> Result<u64>) -> Result<Outcome> {
+        match self.table.extents(&found.record) {
+            Ok(extents) => {
+                self.judge_read(found, read(Place { extents: &extents, size: found.record.size() }))
+            }
+            Err(Corrupt) if self.table.entries()[found.id as usize].still_holds(found.state) => {
+                Ok(self.damaged_table())
+            }
+            Err(Corrupt) => Ok(Outcome::Missing),
+        }
+    }
+
+    fn get_one(&self, item: &mut Item<'_>, control: &Control) -> Result<Outcome> {
+        let found = match self.look_up(item) {
+            Ok(found) if item.size == item.bytes.len() => found,
+            Ok(_) => return Ok(Outcome::WrongSize),
+            Err(outcome) => return Ok(outcome),
+        };
+        self.touch(&found);
+        let outcome = self.read_unpinned(&found, |place| self.arena.read(place, &mut item.bytes, control));
+        if !matches!(outcome, Ok(Outcome::Done)) {
+            // The pages may have held another tenant's bytes by then.
+            item.bytes.zero();
+        }
+        outcome
+    }
+
+    /// Sets the item's outcome.
+    pub fn pin(self: &Arc<Self>, item: &mut Item<'_>) -> Option<Arc<Pinned>> {
+        let pinned = self.look_up(item).and_then(|found| {
+            let entry = &self.table.entries()[found.id as usize];
+            self.slot.pin(found.id, entry);
+            let extents = (entry.state() == found.state).then(|| self.table.extents(&found.record));
+            let Some(Ok(extents)) = extents else {
+                self.unpin(found.id);
+                return Err(if extents.is_some() { self.damaged_table() } else { Outcome::Missing });
+            };
+            self.touch(&found);
+            Ok(Arc::new(Pinned::adopt(self, found, extents)))
+        });
+        item.outcome = pinned.as_ref().map_or_else(|&outcome| outcome, |_| Outcome::Done);
+        pinned.ok()
+    }
+
+    /// Room for the item, or its outcome if there is nothing to write.
+    fn begin(
+        self: &Arc<Self>,
+        item: &Item<'_>,
+        control: &Control,
+    ) -> Result<std::result::Result<Pinned, Outcome>> {
+        let name = item.name.as_bytes();
+        // Damage that this meets is mended by the commit, which looks again.
+        if let Ok(Some(found)) = self.table.find(name) {
+            self.touch(&found);
+            return Ok(Err(Outcome::Done));
+        }
+        control.check()?;
+        let hash = |name: Option<Name<'_>>| name.map_or(0, |name| self.table.hash(name.as_bytes()));
+        let family = Family { parent: hash(item.parent), group: hash(item.group) };
+        let mut record = Record::new(name, &item.metadata, item.priority, item.size, family);
+        let reserved = match pages_for(item.size) <= self.table.format.pages {
+            true => self.write(control, |writer| writer.reserve(&mut record))?,
+            false => Reserved::NoRoom,
+        };
+        match reserved {
+            Reserved::Room { id, state, extents } => {
+                Ok(Ok(Pinned::adopt(self, Found { id, state, record }, extents)))
+            }
+            Reserved::NoRoom => {
+                self.table.note_refusal(self.table.hash(name));
+                Ok(Err(Outcome::NoRoom))
+            }
+            Reserved::GroupFull => {
+                Err(error!(Limit, "its group has {MAX_GROUP} objects, which is the limit"))
+            }
+        }
+    }
+
+    fn put_one(self: &Arc<Self>, item: &mut Item<'_>, control: &Control) -> Result<Outcome> {
+        item.size = item.bytes.len();
+        let pinned = match self.begin(item, control)? {
+            Ok(pinned) => pinned,
+            Err(outcome) => return Ok(outcome),
+        };
+        let checksum = self.arena.write(&item.bytes, pinned.place(), control)?;
+        // A purge that overtook the put counts as having come just after it.
+        pinned.commit(checksum, control).map(|_| Outcome::Done)
+    }
+
+    pub fn reserve(self: &Arc<Self>, item: &mut Item<'_>, control: &Control) -> Result<Option<Reservation>> {
+        let (reservation, outcome) = match self.begin(item, control)? {
+            Ok(pinned) => (Some(Reservation::new(pinned)?), Outcome::Done),
+            Err(outcome) => (None, outcome),
+        };
+        item.outcome = outcome;
+        Ok(reservation)
+    }
+
+    pub fn evict(&self, name: Name<'_>, control: &Control) -> Result<Eviction> {
+        self.write(control, |writer| writer.evict(name.as_bytes()))
+    }
+}
+
+/// One item's failure does not stop the others, but the deadline does.
+fn each_item(
+    items: &mut [Item<'_>],
+    control: &Control,
+    work: impl Fn(&mut Item<'_>) -> Result<Outcome>,
+) -> Result<()> {
+    let mut result = Ok(());
+    for (index, item) in items.iter_mut().enumerate() {
+        match control.check_at(index).and_then(|()| work(item)) {
+            Ok(outcome) => item.outcome = outcome,
+            Err(error) => {
+                result = result.and(Err(error.within(format_args!("\"{}\"", item.name))));
+                if control.check().is_err() {
+                    break;
+                }
+            }
+        }
+    }
+    result
+}
+
+impl Tier for Arc<Local> {
+    fn exists(&self, items: &mut [Item<'_>], control: &Control) -> Result<()> {
+        each_item(items, control, |item| {
+            Ok(self.look_up(item).map_or_else(|outcome| outcome, |_| Outcome::Done))
+        })
+    }
+
+    fn get(&self, items: &mut [Item<'_>], control: &Control) -> Result<()> {
+        each_item(items, control, |item| self.get_one(item, control))
+    }
+
+    fn put(&self, items: &mut [Item<'_>], control: &Control) -> Result<()> {
+        each_item(items, control, |item| self.put_one(item, control))
+    }
+
+    fn purge(&self, selector: &Selector<'_>, control: &Control) -> Result<u64> {
+        self.kill_matching(selector, control)
+    }
+}
+
+impl Drop for Local {
+    fn drop(&mut self) {
+        // Every pin holds a reference to this handle, so none is left.
+        self.table.header().open_slots.remove(self.slot.number);
+    }
+}
