@@ -1,1 +1,111 @@
-fn main() {}
+//! The kvloft tool.
+
+mod inspect;
+mod transfer;
+
+use std::{
+    ffi::OsString,
+    io::{self, Write},
+    process::ExitCode,
+    time::Duration,
+};
+
+use anyhow::Result;
+use clap::{Args, Parser};
+use kvloft::{
+    op::Control,
+    store::{Store, StoreOptions},
+};
+
+/// Works with kvloft stores. Exits with 0 when done, 1 for a miss or damage found, and 2 for an error.
+#[derive(Parser)]
+#[command(name = "kvloft", version)]
+enum Command {
+    /// Store a file under a name. A name that is there already keeps its bytes
+    Put(transfer::Put),
+    /// Write an object to stdout, once all of it is verified
+    Get(transfer::Get),
+    /// List the objects
+    Ls(inspect::Ls),
+    /// Show how full a store is
+    Stats(inspect::Stats),
+    /// Check every object, and drop what is damaged
+    Verify(inspect::Verify),
+    /// Remove the objects that meet every condition given; with none, all objects
+    Purge(inspect::Purge),
+}
+
+/// How a command that ran to its end came out.
+enum Verdict {
+    Done,
+    MissOrDamage,
+}
+
+#[derive(Args)]
+struct Target {
+    /// A directory with options, such as "/dev/shm/kv?size=8GiB"; "" is the user's cache directory
+    url: OsString,
+    /// Give up after this many seconds [default: 10 for a lock, and as long as reading takes]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    timeout: Option<Duration>,
+}
+
+fn seconds(text: &str) -> Result<Duration> {
+    Ok(Duration::try_from_secs_f64(text.trim().trim_end_matches('s').parse()?)?)
+}
+
+impl Target {
+    fn connect(&self, may_create: bool) -> Result<Store> {
+        let defaults = StoreOptions::default();
+        let options = StoreOptions {
+            timeout: self.timeout.unwrap_or(defaults.timeout),
+            connect_timeout: self.timeout.unwrap_or(defaults.connect_timeout),
+            must_exist: !may_create,
+            ..defaults
+        };
+        Ok(Store::connect(self.url.as_encoded_bytes(), options)?)
+    }
+
+    /// The usual timeout, and time to write `bytes` to a slow disk.
+    fn control_for(&self, bytes: u64) -> Control {
+        let usual = StoreOptions::default().timeout + Duration::from_secs(bytes >> 23);
+        Control::new(self.timeout.unwrap_or(usual))
+    }
+
+    /// For work whose length follows the store's size.
+    fn patient(&self) -> Control {
+        Control::new(self.timeout.unwrap_or(Duration::from_secs(86_400)))
+    }
+}
+
+fn run(command: Command, out: &mut impl Write) -> Result<Verdict> {
+    let verdict = match command {
+        Command::Put(put) => put.run(),
+        Command::Get(get) => get.run(out),
+        Command::Ls(ls) => ls.run(out),
+        Command::Stats(stats) => stats.run(out),
+        Command::Verify(verify) => verify.run(out),
+        Command::Purge(purge) => purge.run(out),
+    }?;
+    out.flush()?;
+    Ok(verdict)
+}
+
+fn main() -> ExitCode {
+    match run(Command::parse(), &mut io::BufWriter::new(io::stdout().lock())) {
+        Ok(Verdict::Done) => ExitCode::SUCCESS,
+        Ok(Verdict::MissOrDamage) => ExitCode::from(1),
+        // The reader has all that it wants, as with `kvloft ls | head`.
+        Err(error)
+            if error
+                .downcast_ref::<io::Error>()
+                .is_some_and(|cause| cause.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            eprintln!("kvloft: {error:#}");
+            ExitCode::from(2)
+        }
+    }
+}

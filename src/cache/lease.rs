@@ -1,8 +1,12 @@
 //! A pinned match. While the engine imports one part, a helper thread verifies the next.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 
 use crate::{
     Result,
@@ -95,5 +99,31 @@ impl Lease {
 impl Drop for Part {
     fn drop(&mut self) {
         *self.ahead.lock() = Ahead::Over;
+    }
+}
+
+/// Leases by number, for callers whose handles may be stale.
+#[derive(Default)]
+pub struct Leases(Mutex<FxHashMap<u64, Arc<Lease>>>);
+
+fn stale(id: u64) -> crate::Error {
+    error!(Stale, "lease {id} was released already, or is not this cache's")
+}
+
+impl Leases {
+    pub fn insert(&self, lease: Lease) -> u64 {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        let id = NEXT_ID.fetch_add(1, Relaxed);
+        self.0.lock().insert(id, Arc::new(lease));
+        id
+    }
+
+    pub fn get(&self, id: u64) -> Result<Arc<Lease>> {
+        self.0.lock().get(&id).cloned().ok_or_else(|| stale(id))
+    }
+
+    pub fn remove(&self, id: u64) -> Result<()> {
+        let lease = self.0.lock().remove(&id);
+        lease.map(drop).ok_or_else(|| stale(id))
     }
 }

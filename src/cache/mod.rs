@@ -6,6 +6,7 @@ mod sequence;
 use std::sync::Arc;
 
 pub use lease::Lease;
+use lease::Leases;
 pub use sequence::Sequence;
 
 use crate::{
@@ -26,6 +27,13 @@ pub struct CacheOptions {
     pub spaces: Vec<Space>,
     /// How many parts a tensor-parallel engine stores each block in.
     pub shards: u32,
+}
+
+impl CacheOptions {
+    pub(crate) fn check_space_count(count: usize) -> Result<()> {
+        ensure!(count == 1, Unsupported, "the model has {count} spaces, and this version takes one");
+        Ok(())
+    }
 }
 
 impl Default for CacheOptions {
@@ -72,6 +80,15 @@ pub enum Contents<'a> {
     Reserve(u64),
 }
 
+impl Contents<'_> {
+    pub fn size(&self) -> u64 {
+        match self {
+            Self::Bytes(bytes) => bytes.len(),
+            Self::Reserve(size) => *size,
+        }
+    }
+}
+
 pub enum Published {
     Stored,
     /// The store has this block already, and the first writer's bytes stay.
@@ -85,6 +102,7 @@ pub struct Cache {
     store: Store,
     identity: Digest,
     options: CacheOptions,
+    leases: Leases,
 }
 
 impl Cache {
@@ -100,13 +118,13 @@ impl Cache {
             Limit,
             "there are {shards} shards; there must be 1 to {MAX_SHARDS}"
         );
-        ensure!(
-            spaces.len() == 1,
-            Unsupported,
-            "the model has {} spaces, and this version takes one",
-            spaces.len()
-        );
-        Ok(Self { store, identity: identity.digest(block_tokens, shards, spaces)?, options })
+        CacheOptions::check_space_count(spaces.len())?;
+        let identity = identity.digest(block_tokens, shards, spaces)?;
+        Ok(Self { store, identity, options, leases: Leases::default() })
+    }
+
+    pub(crate) fn leases(&self) -> &Leases {
+        &self.leases
     }
 
     pub fn store(&self) -> &Store {
@@ -224,11 +242,17 @@ impl Cache {
         Ok((found, Lease::new(self.store.clone(), pins)))
     }
 
+    pub(crate) fn check_publish(&self, sequence: &Sequence, request: &Publish<'_>) -> Result<()> {
+        self.check_sequence(sequence)?;
+        self.check_address(request.address)?;
+        ensure!(request.contents.size() > 0, Invalid, "there are no bytes to publish");
+        sequence.key(request.block).map(drop)
+    }
+
     /// Stores one block or checkpoint. Publish a chain head first.
     pub fn publish(&self, sequence: &Sequence, request: Publish<'_>, control: &Control) -> Result<Published> {
+        self.check_publish(sequence, &request)?;
         let Publish { block, address, priority, contents } = request;
-        self.check_sequence(sequence)?;
-        self.check_address(address)?;
         let key = sequence.key(block)?;
         let name = self.name(sequence.tenant, key, address);
         let parent = block.checked_sub(1).filter(|_| self.kind(address) == SpaceKind::Blocks);

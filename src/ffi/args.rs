@@ -25,6 +25,11 @@ fn check_array<T>(data: *const T, count: usize, stride: usize, name: &str) -> Re
     Ok(())
 }
 
+/// Memory that is not read here, and may be NULL when it is empty.
+pub(super) fn check_bytes(data: *const u8, size: usize, name: &str) -> Result<()> {
+    if size == 0 { Ok(()) } else { check_array(data, size, 1, name) }
+}
+
 /// An array, which may be NULL when it is empty.
 pub(super) unsafe fn array<'a, T>(data: *const T, count: usize, name: &str) -> Result<&'a [T]> {
     if count == 0 {
@@ -40,6 +45,20 @@ pub(super) unsafe fn output<'a, T>(place: *mut T, name: &str) -> Result<&'a mut 
     check_array(place, 1, size_of::<T>(), name)?;
     // SAFETY: not NULL and aligned; the caller vouches for the rest.
     Ok(unsafe { &mut *place.cast() })
+}
+
+/// Where a new handle goes. It is NULL until the call succeeds.
+pub(super) unsafe fn new_handle<'a, T>(place: *mut *mut T, name: &str) -> Result<&'a mut *mut T> {
+    // SAFETY: as `output`.
+    Ok(unsafe { output(place, name) }?.write(ptr::null_mut()))
+}
+
+/// As `new_handle`, for one that the caller need not ask for.
+pub(super) unsafe fn clear_handle<T>(place: *mut *mut T) {
+    if !place.is_null() {
+        // SAFETY: the caller vouches for it.
+        unsafe { place.write_unaligned(ptr::null_mut()) };
+    }
 }
 
 /// The bytes of a C string, or `None` for NULL.

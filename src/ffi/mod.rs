@@ -7,5 +7,24 @@
 
 mod args;
 mod handle;
-mod library;
+
+// The header lists the modules in this order, and blank lines keep rustfmt from sorting them.
 mod status;
+
+mod library;
+
+mod op;
+
+mod item;
+
+mod store;
+
+mod object;
+
+mod digest;
+
+mod cache;
+
+mod sequence;
+
+mod lease;

@@ -55,7 +55,7 @@ pub(super) fn c_string(text: &str) -> CString {
 }
 
 #[cold]
-fn report(error: &Error) -> kvloft_status {
+pub(super) fn report(error: &Error) -> kvloft_status {
     // A call from a thread-local destructor may find the slot gone. It still gets its code.
     let _ = LAST_ERROR.try_with(|message| message.replace(c_string(&error.to_string())));
     match error.kind() {

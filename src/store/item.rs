@@ -35,6 +35,11 @@ impl Metadata {
         Ok(metadata)
     }
 
+    /// The bytes with zeros after them, and their count.
+    pub(crate) fn padded(self) -> ([u8; Self::MAX_BYTES], usize) {
+        (self.bytes, self.len.into())
+    }
+
     pub fn as_bytes(&self) -> &[u8] {
         &self.bytes[..self.len.into()]
     }

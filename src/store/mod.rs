@@ -179,6 +179,11 @@ impl Store {
         self.0.local.list()
     }
 
+    /// The size of the largest object.
+    pub fn capacity(&self) -> u64 {
+        self.0.local.capacity()
+    }
+
     pub fn stats(&self, control: &Control) -> Result<Stats> {
         self.0.local.stats(control)
     }

@@ -96,11 +96,6 @@ impl Mapping {
         self.advise(range, Advice::LinuxPopulateRead);
     }
 
-    /// Turns off read-ahead.
-    pub fn expect_random_access(&self) {
-        self.advise(0..self.len, Advice::Random);
-    }
-
     /// Asks for the huge page at `offset` of a tmpfs file. Every process then maps it with one fault.
     pub fn make_huge(&self, offset: usize) {
         if offset + HUGE_PAGE_BYTES <= self.len {

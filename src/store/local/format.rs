@@ -36,6 +36,7 @@ pub enum Part {
     Queue,
     Positions,
     /// Kept zero, for a policy that remembers evicted names.
+    #[expect(dead_code)]
     History,
     Bitmap,
     Links,

@@ -102,6 +102,10 @@ impl Local {
         Ok(Arc::new(local))
     }
 
+    pub fn capacity(&self) -> u64 {
+        self.table.format.arena_bytes()
+    }
+
     pub fn copier(&self) -> &Copier {
         &self.arena.copier
     }

@@ -47,7 +47,7 @@ pub struct Header {
     /// Slots that were claimed and not given back.
     pub open_slots: SlotSet,
     /// Hashes of names that lately found no room.
-    pub refused: [AtomicU64; 486],
+    pub refused: [AtomicU64; 487],
 }
 
 pub struct Table {

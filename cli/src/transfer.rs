@@ -1,0 +1,96 @@
+//! `put` and `get`.
+
+use std::{
+    ffi::OsString,
+    fs::File,
+    io::{self, Read, Write},
+    path::PathBuf,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use bytesize::ByteSize;
+use clap::Args;
+use kvloft::{
+    key::Name,
+    store::{Batch, Item, Outcome, Store},
+};
+
+use crate::{Target, Verdict};
+
+#[derive(Args)]
+pub struct Put {
+    #[command(flatten)]
+    target: Target,
+    name: OsString,
+    /// "-" is stdin
+    file: PathBuf,
+}
+
+impl Put {
+    pub fn run(self) -> Result<Verdict> {
+        let mut item = Item::new(Name::new(self.name.as_encoded_bytes())?);
+        let path = if self.file.as_os_str() == "-" { "/dev/stdin".as_ref() } else { self.file.as_path() };
+        let unreadable = || format!("cannot read {:?}", self.file);
+        let mut file = File::open(path).with_context(unreadable)?;
+        let about = file.metadata().with_context(unreadable)?;
+        ensure!(!about.is_dir(), "{:?} is a directory", self.file);
+        let store = self.target.connect(true)?;
+
+        let mut contents = Vec::new();
+        // Files in /proc and /sys claim a size of at most a page, whatever they hold.
+        if about.is_file() && about.len() > 1 << 16 {
+            item.size = about.len();
+            self.put_in_place(&store, &mut item, &mut file)?;
+        } else {
+            file.take(store.capacity() + 1).read_to_end(&mut contents).with_context(unreadable)?;
+            item.bytes = contents[..].into();
+            let control = self.target.control_for(item.bytes.len());
+            store.run(Batch::Put, std::slice::from_mut(&mut item), &control)?;
+        }
+        let (size, capacity) = (ByteSize(item.size), ByteSize(store.capacity()));
+        match item.outcome {
+            Outcome::NoRoom if size > capacity => {
+                bail!("no room: {:?} is larger than the {capacity} that the store holds", self.file)
+            }
+            Outcome::NoRoom => bail!("no room for {size}: the rest of the store is in use"),
+            _ => Ok(Verdict::Done),
+        }
+    }
+
+    fn put_in_place(&self, store: &Store, item: &mut Item<'_>, file: &mut File) -> Result<()> {
+        let Some(mut room) = store.reserve(item, &store.control(None))? else { return Ok(()) };
+        let is_whole = match file.read_exact(room.bytes_mut()).and_then(|()| file.read(&mut [0])) {
+            Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => false,
+            other => other.with_context(|| format!("cannot read {:?}", self.file))? == 0,
+        };
+        ensure!(is_whole, "{:?} changed its size while it was being read", self.file);
+        room.commit(&self.target.control_for(item.size))?;
+        Ok(())
+    }
+}
+
+#[derive(Args)]
+pub struct Get {
+    #[command(flatten)]
+    target: Target,
+    name: OsString,
+}
+
+impl Get {
+    pub fn run(self, out: &mut impl Write) -> Result<Verdict> {
+        let mut item = Item::new(Name::new(self.name.as_encoded_bytes())?);
+        let store = self.target.connect(false)?;
+        let Some(borrow) = store.borrow(&mut item, &self.target.patient())? else {
+            let fate = if item.outcome == Outcome::Damaged {
+                "was damaged, and has been dropped"
+            } else {
+                "is missing"
+            };
+            eprintln!("kvloft: \"{}\" {fate}", item.name);
+            return Ok(Verdict::MissOrDamage);
+        };
+        out.write_all(borrow.bytes())?;
+        borrow.release()?;
+        Ok(Verdict::Done)
+    }
+}

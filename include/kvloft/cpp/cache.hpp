@@ -1,0 +1,255 @@
+// The prefix cache: identities, scopes, sequences and leases.
+#ifndef KVLOFT_CACHE_HPP
+#define KVLOFT_CACHE_HPP
+
+#include <vector>
+
+#include "store.hpp"
+
+namespace kvloft {
+
+// Named fields that say whose bytes these are. Their order does not matter.
+class Identity {
+public:
+    Identity &add(std::string name, std::string_view value) {
+        fields_.emplace_back(std::move(name), value);
+        return *this;
+    }
+    Identity &add(std::string name, const Digest &digest) { return add_bytes(std::move(name), digest); }
+    // A number's type does not matter, as long as it stays an integer or stays a fraction.
+    template <class Number, class = std::enable_if_t<std::is_arithmetic_v<Number> || std::is_enum_v<Number>>>
+    Identity &add(std::string name, Number number) {
+        using Wide = std::conditional_t<std::is_floating_point_v<Number>, double, int64_t>;
+        return add_bytes(std::move(name), static_cast<Wide>(number));
+    }
+
+    // These point into the identity.
+    std::vector<kvloft_field> fields() const {
+        std::vector<kvloft_field> fields;
+        for (const auto &[name, value] : fields_)
+            fields.push_back({detail::c_text(name, "a field's name"), value.data(), value.size()});
+        return fields;
+    }
+
+private:
+    template <class T>
+    Identity &add_bytes(std::string name, const T &value) {
+        return add(std::move(name), std::string_view(reinterpret_cast<const char *>(&value), sizeof value));
+    }
+
+    std::vector<std::pair<std::string, std::string>> fields_;
+};
+
+// What one request adds to the identity.
+class Scope {
+public:
+    Scope &salt(std::string_view salt) { return salt_ = salt, *this; }
+    Scope &adapter(const Digest &digest, float scale) { return adapters_.push_back({digest, scale}), *this; }
+    Scope &media(const Digest &digest, uint64_t position, uint64_t n_tokens) {
+        return media_.push_back({digest, position, n_tokens}), *this;
+    }
+
+    // This points into the scope.
+    kvloft_scope raw() const noexcept {
+        auto scope = detail::sized<kvloft_scope>();
+        scope.salt = salt_.data();
+        scope.salt_size = salt_.size();
+        scope.adapters = adapters_.data();
+        scope.n_adapters = adapters_.size();
+        scope.media = media_.data();
+        scope.n_media = media_.size();
+        return scope;
+    }
+
+private:
+    std::string salt_;
+    std::vector<kvloft_adapter> adapters_;
+    std::vector<kvloft_media> media_;
+};
+
+class CacheOptions {
+public:
+    CacheOptions &block_tokens(uint32_t tokens) { return raw_.block_tokens = tokens, *this; }
+    CacheOptions &shards(uint32_t shards) { return raw_.shards = shards, *this; }
+    CacheOptions &store(const Store &store) { return raw_.store = store.handle(), *this; }
+    // `kind` is a KVLOFT_SPACE_*.
+    CacheOptions &space(uint32_t kind, uint32_t version = 0) {
+        kvloft_space space{};
+        space.kind = kind;
+        space.version = version;
+        return spaces_.push_back(space), *this;
+    }
+
+    // This points into the options.
+    kvloft_cache_options raw() const noexcept {
+        auto options = raw_;
+        options.spaces = spaces_.data();
+        options.n_spaces = spaces_.size();
+        options.space_stride = sizeof(kvloft_space);
+        return options;
+    }
+
+private:
+    kvloft_cache_options raw_ = detail::sized<kvloft_cache_options>();
+    std::vector<kvloft_space> spaces_;
+};
+
+class Sequence {
+public:
+    explicit Sequence(kvloft_sequence *sequence) noexcept : sequence_(sequence) {}
+
+    kvloft_key key(size_t block) const {
+        kvloft_key key;
+        check(kvloft_sequence_key(handle(), block, &key));
+        return key;
+    }
+    kvloft_sequence *handle() const noexcept { return sequence_.get(); }
+
+private:
+    detail::Owned<kvloft_sequence, kvloft_sequence_free> sequence_;
+};
+
+// A pinned match. False if nothing was found.
+class Lease {
+public:
+    Lease(std::shared_ptr<kvloft_cache> cache, const kvloft_match_result &match) noexcept
+        : cache_(std::move(cache)), match_(match) {}
+    Lease(Lease &&other) noexcept : cache_(std::move(other.cache_)), match_(std::exchange(other.match_, {})) {}
+    Lease &operator=(Lease other) noexcept {
+        std::swap(cache_, other.cache_);
+        std::swap(match_, other.match_);
+        return *this;
+    }
+    ~Lease() {
+        if (match_.lease) kvloft_lease_release(cache_.get(), match_.lease);
+    }
+
+    explicit operator bool() const noexcept { return match_.lease != 0; }
+    size_t tokens() const noexcept { return match_.n_tokens; }
+    size_t parts() const noexcept { return match_.n_parts; }
+    const kvloft_match_result &match() const noexcept { return match_; }
+
+    // False if the part is damaged: resume before it.
+    Borrow borrow(size_t part, Timeout timeout = {}) const {
+        kvloft_borrow *borrow;
+        check(kvloft_lease_borrow(cache_.get(), match_.lease, part, timeout.ms(), &borrow));
+        return Borrow(borrow);
+    }
+    void reject(size_t part) const { check(kvloft_lease_reject(cache_.get(), match_.lease, part)); }
+
+private:
+    std::shared_ptr<kvloft_cache> cache_;
+    kvloft_match_result match_;
+};
+
+// Which of a block's objects is meant.
+struct Address {
+    uint32_t space = 0;
+    uint32_t shard = 0;
+    uint32_t variant = KVLOFT_VARIANT_CLEAN;
+};
+
+struct PublishOptions {
+    Address address;
+    int32_t priority = 0;
+    Timeout timeout;
+};
+
+class Cache {
+public:
+    static Cache open(const Identity &identity, const CacheOptions &options) {
+        const auto fields = identity.fields();
+        const auto raw = options.raw();
+        kvloft_cache *cache;
+        check(kvloft_cache_open(fields.data(), fields.size(), &raw, &cache));
+        return Cache(cache);
+    }
+    explicit Cache(kvloft_cache *cache) : cache_(cache, kvloft_cache_close) {}
+    Cache(Cache &&) = default;
+    Cache &operator=(Cache &&) = default;
+
+    IdentityDigest identity() const {
+        IdentityDigest identity;
+        check(kvloft_cache_identity(handle(), identity.data()));
+        return identity;
+    }
+
+    Sequence sequence(Tokens tokens, const Scope &scope = {}) const {
+        const auto raw = scope.raw();
+        kvloft_sequence *sequence;
+        check(kvloft_sequence_new(handle(), tokens.data(), tokens.size(), &raw, &sequence));
+        return Sequence(sequence);
+    }
+
+    kvloft_match_result match(const Sequence &sequence, Timeout timeout = {}) const {
+        return search(kvloft_cache_match, sequence, 0, timeout);
+    }
+    Lease acquire(const Sequence &sequence, Timeout timeout = {}, uint32_t shard = 0) const {
+        return Lease(cache_, search(kvloft_cache_acquire, sequence, shard, timeout));
+    }
+
+    // Gives a KVLOFT_PUBLISH_*.
+    uint32_t publish(const Sequence &sequence, size_t block, const void *data, size_t size,
+                     const PublishOptions &options = {}) const {
+        auto request = publish_request(sequence, block, options);
+        request.data = data;
+        request.size = size;
+        return publish(request).outcome;
+    }
+    // False if the block is there already, or there is no room.
+    Reservation reserve(const Sequence &sequence, size_t block, size_t size, const PublishOptions &options = {}) const {
+        auto request = publish_request(sequence, block, options);
+        request.reserve_size = size;
+        return Reservation(publish(request).reservation);
+    }
+
+    kvloft_evict_result evict(const kvloft_key &key, Address address = {}, Timeout timeout = {}) const {
+        auto request = addressed<kvloft_evict_request>(address, timeout);
+        auto result = detail::sized<kvloft_evict_result>();
+        request.key = &key;
+        check(kvloft_cache_evict(handle(), &request, &result));
+        return result;
+    }
+
+    kvloft_cache *handle() const noexcept { return cache_.get(); }
+
+private:
+    template <class Request>
+    static Request addressed(Address address, Timeout timeout) {
+        auto request = detail::sized<Request>();
+        request.timeout_ms = timeout.ms();
+        request.space = address.space;
+        request.shard = address.shard;
+        request.variant = address.variant;
+        return request;
+    }
+    static kvloft_publish_request publish_request(const Sequence &sequence, size_t block, const PublishOptions &options) {
+        auto request = addressed<kvloft_publish_request>(options.address, options.timeout);
+        request.sequence = sequence.handle();
+        request.block = block;
+        request.priority = options.priority;
+        return request;
+    }
+    kvloft_publish_result publish(const kvloft_publish_request &request) const {
+        auto result = detail::sized<kvloft_publish_result>();
+        check(kvloft_cache_publish(handle(), &request, &result, nullptr));
+        return result;
+    }
+    kvloft_match_result search(decltype(&kvloft_cache_match) call, const Sequence &sequence, uint32_t shard,
+                               Timeout timeout) const {
+        auto request = detail::sized<kvloft_match_request>();
+        auto result = detail::sized<kvloft_match_result>();
+        request.sequence = sequence.handle();
+        request.shard = shard;
+        request.timeout_ms = timeout.ms();
+        check(call(handle(), &request, &result, nullptr));
+        return result;
+    }
+
+    // Shared with the leases, which may outlive this object.
+    std::shared_ptr<kvloft_cache> cache_;
+};
+
+}  // namespace kvloft
+
+#endif  // KVLOFT_CACHE_HPP

@@ -1,0 +1,686 @@
+// kvloft: the KV-cache layer for C++ LLM inference engines. Made by scripts/header; do not edit.
+//
+// Caveats
+// - The identity is the only guard against resuming another model's state. Put everything in it.
+// - A handle belongs to the process that made it. After fork the child gets KVLOFT_ERROR_STALE, and
+//   opens its own.
+// - A store is mapped. If another program shortens its files while it is open, or the device fails under
+//   its table, the process gets SIGBUS. A store's directory must not be on a network file system.
+// - Memory lent to a submitted operation is in use until the operation has retired, whatever its status.
+//
+// Conventions
+// - A call returns KVLOFT_OK or an error code, and kvloft_last_error() names the cause. A miss is not an
+//   error. A call that is refused for its arguments has changed nothing.
+// - A pointer must be valid for its stated size, or NULL. NULL is an error unless the call allows it, its
+//   array is empty, or it is the handle that the call would free. Text ends in NUL.
+// - Zero a struct, then set struct_size to its sizeof. Zero is each field's default. Later versions add
+//   fields at the end, so arrays of structs that may grow are passed with a stride.
+// - A timeout of 0 is the store's own, 10 s unless its options say otherwise.
+// - Any number of threads may pass one handle as a const pointer at once. A call that takes it without
+//   const must be its only user.
+
+#ifndef KVLOFT_H
+#define KVLOFT_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define KVLOFT_LOG_ERROR 1
+
+#define KVLOFT_LOG_WARNING 2
+
+#define KVLOFT_LOG_INFO 3
+
+#define KVLOFT_LOG_DEBUG 4
+
+// It is not known what became of the item; the call's status says why. A zeroed item says this.
+#define KVLOFT_ITEM_FAILED 0
+
+// Found, read or stored. A put of a name that is there already is done, and changes nothing.
+#define KVLOFT_ITEM_DONE 1
+
+#define KVLOFT_ITEM_MISSING 2
+
+// The memory given is not of the object's size, which is in `object_size`. It was not touched.
+#define KVLOFT_ITEM_WRONG_SIZE 3
+
+// The object failed its check, and has been dropped.
+#define KVLOFT_ITEM_DAMAGED 4
+
+// The object is larger than the store, or than what may be evicted for it.
+#define KVLOFT_ITEM_NO_ROOM 5
+
+#define KVLOFT_MAX_METADATA_BYTES 32
+
+// An object holds one block's tokens, and is useless without those before it.
+#define KVLOFT_SPACE_BLOCKS 0
+
+// An object holds the whole state up to a block's end.
+#define KVLOFT_SPACE_CHECKPOINTS 1
+
+#define KVLOFT_VARIANT_CLEAN 0
+
+// State that has passed through a lossy encoding. A match never gives it.
+#define KVLOFT_VARIANT_TAINTED 1
+
+#define KVLOFT_PUBLISH_STORED 1
+
+// The block was there already, and the first writer's bytes stay.
+#define KVLOFT_PUBLISH_DUPLICATE 2
+
+// There is no room for it.
+#define KVLOFT_PUBLISH_REFUSED 3
+
+// Write the bytes into the reservation, and commit it.
+#define KVLOFT_PUBLISH_RESERVED 4
+
+#define KVLOFT_EVICT_DONE 1
+
+#define KVLOFT_EVICT_MISSING 2
+
+// A lease, borrow or reservation holds it, so nothing was evicted.
+#define KVLOFT_EVICT_PINNED 3
+
+// The match has every whole block before the last token.
+#define KVLOFT_STOP_COMPLETE 1
+
+#define KVLOFT_STOP_MISSING 2
+
+#define KVLOFT_STOP_DEADLINE 3
+
+// An object's verified bytes. No eviction, purge or reject reuses their room until it is released.
+typedef struct kvloft_borrow kvloft_borrow;
+
+// A prefix cache for one identity.
+typedef struct kvloft_cache kvloft_cache;
+
+// Work in flight. A call that takes `out_op` blocks when that is NULL, and otherwise submits the work:
+// it then borrows everything that it was given until the operation has retired.
+typedef struct kvloft_op kvloft_op;
+
+// Room for an object that nobody sees until it is committed.
+typedef struct kvloft_reservation kvloft_reservation;
+
+// A request's tokens and their keys.
+typedef struct kvloft_sequence kvloft_sequence;
+
+// A connection to a store: named bytes outside the engine.
+typedef struct kvloft_store kvloft_store;
+
+// `KVLOFT_OK` or a `KVLOFT_ERROR_*` code. `kvloft_last_error` names the cause. A miss is not an error.
+typedef int32_t kvloft_status;
+
+// Takes one log line, which lasts for the call. It may run on any thread, several at once, and must
+// not throw or call kvloft.
+typedef void (*kvloft_log_fn)(void *user, uint32_t level, const char *message);
+
+typedef struct kvloft_op_state {
+  uint32_t struct_size;
+  // What the blocking call would have returned, once `done` is 1. `kvloft_last_error` names the cause.
+  kvloft_status status;
+  // 1 once the status and the results are final.
+  uint32_t done;
+  // 1 once kvloft no longer uses the caller's memory, whatever the status.
+  uint32_t retired;
+  uint64_t bytes_moved;
+  uint64_t bytes_total;
+} kvloft_op_state;
+
+typedef struct kvloft_store_options {
+  uint32_t struct_size;
+  // For calls that pass a timeout of 0. The default is 10 s.
+  uint32_t timeout_ms;
+  // The default is 5 minutes, because making a store in memory touches all of it.
+  uint32_t connect_timeout_ms;
+  // How many threads share a large copy, the caller's included. The default is the cores, at most 4.
+  uint32_t copy_threads;
+} kvloft_store_options;
+
+// Memory to register.
+typedef struct kvloft_region {
+  uint32_t struct_size;
+  // Must be 0, which is host memory.
+  uint32_t memory_type;
+  void *data;
+  uint64_t size;
+} kvloft_region;
+
+// One piece of an object in the caller's memory: `size` bytes at `data`, or at `offset` in a region.
+typedef struct kvloft_segment {
+  // NULL when `region` is set. A put only reads it.
+  void *data;
+  uint64_t size;
+  // From `kvloft_store_register`, or 0.
+  uint64_t region;
+  uint64_t offset;
+} kvloft_segment;
+
+// One object of a batch. Start from all zeros, and pass `sizeof(kvloft_item)` as the stride.
+typedef struct kvloft_item {
+  // 1 to 255 bytes.
+  const char *name;
+  // A put's source or a get's destination, in one piece. A put only reads it.
+  void *data;
+  // The size of `data`, or how much to reserve.
+  uint64_t size;
+  // In place of `data` and `size`: the object's pieces, in order.
+  const struct kvloft_segment *segments;
+  size_t n_segments;
+  // For a put: the object without which this one is useless, or NULL. It is evicted after this one.
+  const char *parent;
+  // For a put: any name, or NULL. The objects that name one group are evicted together.
+  const char *group;
+  // For a put: -128 to 127. Lower priorities are evicted first.
+  int32_t priority;
+  // Out: a `KVLOFT_ITEM_*`.
+  uint32_t outcome;
+  // Out: the object's true size.
+  uint64_t object_size;
+  // Given to a put, checked with the object, and filled in by a hit.
+  uint8_t metadata[KVLOFT_MAX_METADATA_BYTES];
+  size_t metadata_size;
+} kvloft_item;
+
+// What to purge: the objects that meet every condition that is set. At least one must be.
+typedef struct kvloft_purge_request {
+  uint32_t struct_size;
+  uint32_t timeout_ms;
+  // Names that begin with this text. "" is every name.
+  const char *prefix;
+  // A tenant's state, under every identity. Not NULL with a size of 0 is the state that has no salt.
+  const void *salt;
+  size_t salt_size;
+  // The 16 bytes from `kvloft_cache_identity`: that identity's state, of every tenant.
+  const uint8_t *identity;
+} kvloft_purge_request;
+
+typedef struct kvloft_stats {
+  uint32_t struct_size;
+  // 1 on tmpfs, 0 on a disk.
+  uint32_t in_memory;
+  uint64_t budget_bytes;
+  uint64_t table_bytes;
+  // Room for objects, and so the size of the largest.
+  uint64_t capacity_bytes;
+  // Room that no object, reservation or pin takes.
+  uint64_t free_bytes;
+  // The sum of the objects' sizes.
+  uint64_t object_bytes;
+  uint64_t pinned_bytes;
+  uint64_t objects;
+  uint64_t max_objects;
+  // Open handles, in every process.
+  uint64_t handles;
+} kvloft_stats;
+
+// A BLAKE3 hash.
+typedef struct kvloft_digest {
+  uint8_t bytes[32];
+} kvloft_digest;
+
+// One field of an identity, such as "weights" and their digest.
+typedef struct kvloft_field {
+  const char *name;
+  const void *value;
+  size_t value_size;
+} kvloft_field;
+
+// One kind of state in a model.
+typedef struct kvloft_space {
+  // A `KVLOFT_SPACE_*`.
+  uint32_t kind;
+  // Raise this when the meaning of the space's bytes changes.
+  uint32_t version;
+} kvloft_space;
+
+typedef struct kvloft_cache_options {
+  uint32_t struct_size;
+  // The default is 256.
+  uint32_t block_tokens;
+  // Required.
+  const struct kvloft_store *store;
+  // The default is one space of blocks.
+  const struct kvloft_space *spaces;
+  size_t n_spaces;
+  // `sizeof(kvloft_space)`.
+  uint32_t space_stride;
+  // How many parts a tensor-parallel engine stores each block in. The default is 1.
+  uint32_t shards;
+} kvloft_cache_options;
+
+// One block or checkpoint to publish.
+typedef struct kvloft_publish_request {
+  uint32_t struct_size;
+  uint32_t timeout_ms;
+  // The sequence and the block give the key. A checkpoint lies at the end of its block.
+  const struct kvloft_sequence *sequence;
+  size_t block;
+  uint32_t space;
+  uint32_t shard;
+  // A `KVLOFT_VARIANT_*`.
+  uint32_t variant;
+  // -128 to 127. Lower priorities are evicted first.
+  int32_t priority;
+  const void *data;
+  uint64_t size;
+  // In place of `data` and `size`.
+  const struct kvloft_segment *segments;
+  size_t n_segments;
+  // In place of any bytes: asks for a reservation of this size.
+  uint64_t reserve_size;
+} kvloft_publish_request;
+
+typedef struct kvloft_publish_result {
+  uint32_t struct_size;
+  // A `KVLOFT_PUBLISH_*`, or 0 if the call failed.
+  uint32_t outcome;
+  // The caller's to end, when the outcome is reserved.
+  struct kvloft_reservation *reservation;
+} kvloft_publish_result;
+
+// Names a block under one identity.
+typedef struct kvloft_key {
+  // A digest of the salt.
+  uint8_t tenant[16];
+  // A digest of the identity, the scope and every token up to the block's end.
+  uint8_t block[16];
+} kvloft_key;
+
+typedef struct kvloft_evict_request {
+  uint32_t struct_size;
+  uint32_t timeout_ms;
+  // From `kvloft_sequence_key`.
+  const struct kvloft_key *key;
+  uint32_t space;
+  uint32_t shard;
+  // A `KVLOFT_VARIANT_*`.
+  uint32_t variant;
+  // Must be 0.
+  uint32_t flags;
+} kvloft_evict_request;
+
+typedef struct kvloft_evict_result {
+  uint32_t struct_size;
+  // A `KVLOFT_EVICT_*`, or 0 if the call failed.
+  uint32_t outcome;
+  uint64_t objects;
+  uint64_t bytes;
+} kvloft_evict_result;
+
+// Anything that changes the weights for a request, such as a LoRA adapter or a control vector.
+typedef struct kvloft_adapter {
+  // Of its contents, never of its name.
+  struct kvloft_digest digest;
+  float scale;
+} kvloft_adapter;
+
+// An image or sound, and the placeholder tokens that stand for it.
+typedef struct kvloft_media {
+  struct kvloft_digest digest;
+  uint64_t position;
+  uint64_t n_tokens;
+} kvloft_media;
+
+// What one request adds to the identity. Requests share state only where their scopes are equal.
+typedef struct kvloft_scope {
+  uint32_t struct_size;
+  // Must be 0.
+  uint32_t flags;
+  // The tenant's secret or id. Empty is the same as none.
+  const void *salt;
+  size_t salt_size;
+  // In the order in which the engine applies them.
+  const struct kvloft_adapter *adapters;
+  size_t n_adapters;
+  // In any order. Each changes the keys from the first block that it touches.
+  const struct kvloft_media *media;
+  size_t n_media;
+} kvloft_scope;
+
+typedef struct kvloft_match_request {
+  uint32_t struct_size;
+  // When it passes, the match is as long as what has been found.
+  uint32_t timeout_ms;
+  const struct kvloft_sequence *sequence;
+  // The shard that an acquire pins. A block counts only when all its shards are there.
+  uint32_t shard;
+  // Must be 0.
+  uint32_t flags;
+} kvloft_match_request;
+
+// A pinned match. It is never 0 and never reused, so a stale one is a harmless `KVLOFT_ERROR_STALE`.
+typedef uint64_t kvloft_lease;
+
+typedef struct kvloft_match_result {
+  uint32_t struct_size;
+  // Why it is no longer: a `KVLOFT_STOP_*`.
+  uint32_t stop;
+  // Whole blocks, and at least one token short of the sequence, since state holds no logits.
+  size_t n_tokens;
+  // From an acquire that found something, and otherwise 0.
+  kvloft_lease lease;
+  // The lease's parts: its blocks in order, or its one checkpoint.
+  size_t n_parts;
+} kvloft_match_result;
+
+#define KVLOFT_OK 0
+
+// An argument, URL or input is malformed. Nothing was changed.
+#define KVLOFT_ERROR_INVALID 1
+
+// Input is past a stated limit.
+#define KVLOFT_ERROR_LIMIT 2
+
+// This version cannot do what was asked.
+#define KVLOFT_ERROR_UNSUPPORTED 3
+
+// Something is in use. Trying again later may work.
+#define KVLOFT_ERROR_BUSY 4
+
+// The deadline passed.
+#define KVLOFT_ERROR_TIMEOUT 5
+
+// The caller cancelled the operation.
+#define KVLOFT_ERROR_CANCELLED 6
+
+// The operating system refused or failed.
+#define KVLOFT_ERROR_IO 7
+
+// The file system or memory is full.
+#define KVLOFT_ERROR_NO_SPACE 8
+
+// Stored bytes failed their check.
+#define KVLOFT_ERROR_DAMAGED 9
+
+// Stored data has another format version, or other settings than were asked for. It was left untouched.
+#define KVLOFT_ERROR_MISMATCH 10
+
+// The id was released already, or the handle was inherited through fork.
+#define KVLOFT_ERROR_STALE 11
+
+// A fault in kvloft itself.
+#define KVLOFT_ERROR_INTERNAL 12
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+// The message of the calling thread's last failed call, or "". Never NULL.
+//
+// Threads: any. The text is kvloft's, and lasts until the same thread's next failed call.
+const char *kvloft_last_error(void);
+
+// The library's version, such as "0.1.0".
+//
+// Threads: any. The text is static.
+const char *kvloft_version(void);
+
+// Sends log lines up to `max_level` (a `KVLOFT_LOG_*`) to `callback`. NULL, the default, is silence.
+//
+// Threads: any. Borrows `user` until the next call of this function returns.
+kvloft_status kvloft_set_log(kvloft_log_fn callback, void *user, uint32_t max_level);
+
+// Waits until the operation has retired or `wait_ms` has passed, and fills in `out_state`. A wait of 0
+// polls. It fails only for a bad argument: the work's own status is in the state.
+//
+// Threads: any, several at once. Keeps no pointer.
+kvloft_status kvloft_op_wait(const struct kvloft_op *op, uint32_t wait_ms, struct kvloft_op_state *out_state);
+
+// Asks the operation to stop, and returns at once. Its memory is in use until it has retired.
+//
+// Threads: any, several at once. Keeps no pointer.
+kvloft_status kvloft_op_cancel(const struct kvloft_op *op);
+
+// Frees an operation that has retired. One that has not is `KVLOFT_ERROR_BUSY` and stays valid, so that
+// the caller never loses track of its memory.
+//
+// Threads: any, as the handle's only user. Takes `op` if it succeeds.
+kvloft_status kvloft_op_free(struct kvloft_op *op);
+
+// Opens the store at `url`, and makes it if it is not there. A URL is a directory with options, such as
+// "/dev/shm/kv?size=8GiB"; "" is the user's cache directory. `options` may be NULL.
+//
+// Threads: any. Keeps no pointer. End `*out_store` with `kvloft_store_close`.
+kvloft_status kvloft_store_connect(const char *url,
+                                   const struct kvloft_store_options *options,
+                                   struct kvloft_store **out_store);
+
+// Waits for the store's operations to retire, and frees the handle. `KVLOFT_ERROR_TIMEOUT` says that some
+// still use their memory. Caches, borrows, reservations and operations stay valid, and keep the store open.
+//
+// Threads: any, as the handle's only user. Takes `store`, whatever the status.
+kvloft_status kvloft_store_close(struct kvloft_store *store, uint32_t timeout_ms);
+
+// Registers memory, so that segments can name it and have their bounds checked. The id is never 0.
+//
+// Threads: any. Borrows the memory until it is unregistered or the store has closed.
+kvloft_status kvloft_store_register(const struct kvloft_store *store,
+                                    const struct kvloft_region *region,
+                                    uint64_t *out_id);
+
+// `KVLOFT_ERROR_BUSY` while an operation that names the region has not retired.
+//
+// Threads: any. Once it succeeds, the memory is the caller's alone.
+kvloft_status kvloft_store_unregister(const struct kvloft_store *store, uint64_t region);
+
+// Says which names are there, with their sizes and metadata. It reads no payload, and is no promise
+// that a later get will hit.
+//
+// Threads: any. Borrows the items until it returns, or until `*out_op` has retired.
+kvloft_status kvloft_store_batch_exists(const struct kvloft_store *store,
+                                        struct kvloft_item *items,
+                                        size_t n_items,
+                                        size_t stride,
+                                        uint32_t timeout_ms,
+                                        struct kvloft_op **out_op);
+
+// Reads and verifies objects, each into memory of exactly its size. Unless an item is done, its memory
+// is untouched or zeroed. The status is an error only if some item's outcome is `KVLOFT_ITEM_FAILED`.
+//
+// Threads: any. Borrows the items and their memory until it returns, or until `*out_op` has retired.
+kvloft_status kvloft_store_batch_get(const struct kvloft_store *store,
+                                     struct kvloft_item *items,
+                                     size_t n_items,
+                                     size_t stride,
+                                     uint32_t timeout_ms,
+                                     struct kvloft_op **out_op);
+
+// Stores objects in order, evicting to make room. A put never replaces: the first writer of a name wins.
+// The status is an error only if some item's outcome is `KVLOFT_ITEM_FAILED`.
+//
+// Threads: any. Borrows the items and their memory until it returns, or until `*out_op` has retired.
+kvloft_status kvloft_store_batch_put(const struct kvloft_store *store,
+                                     struct kvloft_item *items,
+                                     size_t n_items,
+                                     size_t stride,
+                                     uint32_t timeout_ms,
+                                     struct kvloft_op **out_op);
+
+// Removes objects for good, and says how many; `out_count` may be NULL. What is borrowed stays readable
+// for its borrower. The bytes are not overwritten until their room is used again.
+//
+// Threads: any. Keeps no pointer.
+kvloft_status kvloft_store_purge(const struct kvloft_store *store,
+                                 const struct kvloft_purge_request *request,
+                                 uint64_t *out_count);
+
+// Counts what the store holds. It reads the whole table, and no payload.
+//
+// Threads: any. Keeps no pointer.
+kvloft_status kvloft_store_stats(const struct kvloft_store *store,
+                                 uint32_t timeout_ms,
+                                 struct kvloft_stats *out_stats);
+
+// Sets aside `item->size` bytes for the item, to be written in place. `*out_reservation` is NULL when there
+// is nothing to write: the outcome is then done (the name is there already) or no room.
+//
+// Threads: any. Keeps no pointer. End the reservation with `kvloft_reservation_commit` or `_abort`.
+kvloft_status kvloft_store_reserve(const struct kvloft_store *store,
+                                   struct kvloft_item *item,
+                                   size_t item_size,
+                                   uint32_t timeout_ms,
+                                   struct kvloft_reservation **out_reservation);
+
+// The reserved bytes, as one range. They start out as whatever was there before, so write all of them.
+//
+// Threads: any, as the handle's only user. The bytes last until the reservation ends.
+kvloft_status kvloft_reservation_bytes(struct kvloft_reservation *reservation,
+                                       void **out_data,
+                                       size_t *out_size);
+
+// Checksums the bytes and makes the object visible. The outcome is done, or missing if a purge took the
+// name meanwhile; `out_outcome` may be NULL.
+//
+// Threads: any, as the handle's only user. Takes `reservation`, whatever the status.
+kvloft_status kvloft_reservation_commit(struct kvloft_reservation *reservation,
+                                        uint32_t timeout_ms,
+                                        uint32_t *out_outcome);
+
+// Gives the room back.
+//
+// Threads: any, as the handle's only user. Takes `reservation`.
+kvloft_status kvloft_reservation_abort(struct kvloft_reservation *reservation);
+
+// Verifies the item's object and lends it: in place on tmpfs, and otherwise in a private buffer.
+// `*out_borrow` is NULL unless the outcome is done.
+//
+// Threads: any. Keeps no pointer. End the borrow with `kvloft_borrow_release`.
+kvloft_status kvloft_store_borrow(const struct kvloft_store *store,
+                                  struct kvloft_item *item,
+                                  size_t item_size,
+                                  uint32_t timeout_ms,
+                                  struct kvloft_borrow **out_borrow);
+
+// The borrowed bytes, as one read-only range.
+//
+// Threads: any, several at once. The bytes last until the borrow is released.
+kvloft_status kvloft_borrow_bytes(const struct kvloft_borrow *borrow,
+                                  const void **out_data,
+                                  size_t *out_size);
+
+// Ends a borrow. `KVLOFT_ERROR_DAMAGED` says that damage to the store's table took its pin away
+// meanwhile, so what was read from it must not be used.
+//
+// Threads: any, as the handle's only user. Takes `borrow`, whatever the status.
+kvloft_status kvloft_borrow_release(struct kvloft_borrow *borrow);
+
+// The digest of some bytes, such as an image or a control vector.
+//
+// Threads: any. Keeps no pointer.
+kvloft_status kvloft_digest_bytes(const void *data, size_t size, struct kvloft_digest *out_digest);
+
+// The digest of a file's contents. A `store`, which may be NULL, remembers it until the file changes, so
+// that a restart does not read the file again. A timeout of 0 is an hour here.
+//
+// Threads: any. Keeps no pointer.
+kvloft_status kvloft_digest_file(const struct kvloft_store *store,
+                                 const char *path,
+                                 uint32_t timeout_ms,
+                                 struct kvloft_digest *out_digest);
+
+// As `kvloft_digest_file`, for the program or shared library that is loaded at `address`. One whose file
+// was replaced after it was loaded is `KVLOFT_ERROR_MISMATCH`.
+//
+// Threads: any. Keeps no pointer, and does not read through `address`.
+kvloft_status kvloft_digest_loaded_binary(const struct kvloft_store *store,
+                                          const void *address,
+                                          uint32_t timeout_ms,
+                                          struct kvloft_digest *out_digest);
+
+// Opens a cache. The identity, in any order, must name all that decides the state's bytes: a digest of the
+// weights, the engine's build, KV types, RoPE, pipeline stage. It is the only guard against a wrong model.
+//
+// Threads: any. Keeps the store open, and no pointer. End `*out_cache` with `kvloft_cache_close`.
+kvloft_status kvloft_cache_open(const struct kvloft_field *identity,
+                                size_t n_fields,
+                                const struct kvloft_cache_options *options,
+                                struct kvloft_cache **out_cache);
+
+// Frees the handle, and releases the cache's leases once its operations have retired.
+//
+// Threads: any, as the handle's only user. Takes `cache`.
+kvloft_status kvloft_cache_close(struct kvloft_cache *cache);
+
+// Writes the identity's digest, 16 bytes, as object names spell it and `kvloft_store_purge` takes it.
+//
+// Threads: any. Keeps no pointer.
+kvloft_status kvloft_cache_identity(const struct kvloft_cache *cache, uint8_t *out_identity);
+
+// Stores one block or checkpoint, unless it is there. Publish a chain's head first.
+//
+// Threads: any. Borrows the bytes and `out_result` until it returns, or until `*out_op` has retired.
+kvloft_status kvloft_cache_publish(const struct kvloft_cache *cache,
+                                   const struct kvloft_publish_request *request,
+                                   struct kvloft_publish_result *out_result,
+                                   struct kvloft_op **out_op);
+
+// Removes an object, and with it the block's other shards.
+//
+// Threads: any. Keeps no pointer.
+kvloft_status kvloft_cache_evict(const struct kvloft_cache *cache,
+                                 const struct kvloft_evict_request *request,
+                                 struct kvloft_evict_result *out_result);
+
+// Makes a sequence of `tokens`. `scope` may be NULL.
+//
+// Threads: any. Keeps no pointer. End `*out_sequence` with `kvloft_sequence_free`.
+kvloft_status kvloft_sequence_new(const struct kvloft_cache *cache,
+                                  const uint32_t *tokens,
+                                  size_t n_tokens,
+                                  const struct kvloft_scope *scope,
+                                  struct kvloft_sequence **out_sequence);
+
+// The key of a whole block. Blocks count from 0.
+//
+// Threads: any, several at once. Keeps no pointer.
+kvloft_status kvloft_sequence_key(const struct kvloft_sequence *sequence,
+                                  size_t block,
+                                  struct kvloft_key *out_key);
+
+// Frees a sequence. Its leases and operations stay valid.
+//
+// Threads: any, as the handle's only user. Takes `sequence`.
+kvloft_status kvloft_sequence_free(struct kvloft_sequence *sequence);
+
+// The longest prefix that can be resumed. It is advice: it pins nothing and reads no payload.
+//
+// Threads: any. Borrows `out_result` until it returns, or until `*out_op` has retired.
+kvloft_status kvloft_cache_match(const struct kvloft_cache *cache,
+                                 const struct kvloft_match_request *request,
+                                 struct kvloft_match_result *out_result,
+                                 struct kvloft_op **out_op);
+
+// Matches, and pins what it found under a lease.
+//
+// Threads: any. Borrows `out_result` until it returns, or until `*out_op` has retired. End the lease with
+// `kvloft_lease_release`.
+kvloft_status kvloft_cache_acquire(const struct kvloft_cache *cache,
+                                   const struct kvloft_match_request *request,
+                                   struct kvloft_match_result *out_result,
+                                   struct kvloft_op **out_op);
+
+// Verifies a part and lends it, while another thread verifies the next. `*out_borrow` is NULL if the part
+// is damaged: resume before it.
+//
+// Threads: any. The borrow may outlive the lease; end it with `kvloft_borrow_release`.
+kvloft_status kvloft_lease_borrow(const struct kvloft_cache *cache,
+                                  kvloft_lease lease,
+                                  size_t part,
+                                  uint32_t timeout_ms,
+                                  struct kvloft_borrow **out_borrow);
+
+// Says that the engine refused a part's bytes. They are removed, so that the block can be published again.
+//
+// Threads: any. The lease stays the caller's.
+kvloft_status kvloft_lease_reject(const struct kvloft_cache *cache, kvloft_lease lease, size_t part);
+
+// Unpins what no borrow holds. A lease of 0 is no error.
+//
+// Threads: any. Ends `lease`.
+kvloft_status kvloft_lease_release(const struct kvloft_cache *cache, kvloft_lease lease);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* KVLOFT_H */

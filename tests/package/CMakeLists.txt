@@ -1,0 +1,10 @@
+cmake_minimum_required(VERSION 3.20)
+project(kvloft_package_test C CXX)
+
+find_package(kvloft 0.1 CONFIG REQUIRED)
+foreach(target kvloft static)
+  add_executable(c_${target} ../../c_tests/cache.c)
+  add_executable(cpp_${target} ../../c_tests/wrappers.cpp)
+  target_link_libraries(c_${target} kvloft::${target})
+  target_link_libraries(cpp_${target} kvloft::${target})
+endforeach()
