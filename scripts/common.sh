@@ -57,3 +57,8 @@ build_consumer() {
         -DCMAKE_PREFIX_PATH="$PREFIX;$WORK/llama" -DCMAKE_C_FLAGS="$warnings" -DCMAKE_CXX_FLAGS="$warnings" "$@"
     quietly cmake --build "$WORK/build/$project" --parallel 2
 }
+
+# Ends a suite as skipped where the kernel gives users no namespaces.
+need_namespaces() {
+    unshare --map-root-user --mount --pid --net --fork true || { say "namespaces are not available"; exit 77; }
+}

@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <map>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace bench {
@@ -40,9 +41,9 @@ struct Flags {
     bool wants(const std::string &name) const { return name.find(only) != std::string::npos; }
 };
 
-inline void require(bool holds, const std::string &what) {
+inline void require(bool holds, std::string_view what) {
     if (!holds) {
-        std::fprintf(stderr, "benchmark failed: %s\n", what.c_str());
+        std::fprintf(stderr, "benchmark failed: %s\n", std::string(what).c_str());
         std::exit(1);
     }
 }

@@ -36,8 +36,7 @@ impl Runs {
         self.0[self.0.partition_point(|run| run.end <= start)..].iter().map_while(move |run| {
             let piece = start..run.end.min(range.end);
             start = piece.end;
-            let address = run.end_address - (run.end - piece.start);
-            (!piece.is_empty()).then_some((piece, address))
+            (!piece.is_empty()).then(|| (piece.clone(), run.end_address - (run.end - piece.start)))
         })
     }
 }
