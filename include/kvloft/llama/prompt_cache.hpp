@@ -1,0 +1,205 @@
+// What an engine calls: restore a prompt's prefix, then decode through the cache so that it is published.
+#ifndef KVLOFT_LLAMA_PROMPT_CACHE_HPP
+#define KVLOFT_LLAMA_PROMPT_CACHE_HPP
+
+#include <optional>
+
+#include "transfer.hpp"
+
+namespace kvloft::llama {
+
+struct Options {
+    // The default is the least multiple of n_ubatch that is at least 256.
+    uint32_t block_tokens = 0;
+    // For each call to the store.
+    Timeout timeout;
+    // Puts what the context really computes into the identity, so that a wrong Origin cannot mislabel
+    // state. Turn it off to share state between devices that round differently.
+    bool fingerprint = true;
+};
+
+// One for each context, and used as the context is: by one thread at a time. A misuse throws Error
+// before anything changes. A fault in the store never throws: it gives a shorter match, and is counted.
+class PromptCache {
+public:
+    // The context must be empty. The cache decodes three tokens to measure it, and from then on sets its
+    // adapters and causal attention. With kv_unified it takes the last sequence id.
+    PromptCache(const Store &store, llama_context *ctx, const Origin &origin, const Options &options = {})
+        : ctx_(resumable(ctx, origin)), applied_(ctx), memory_(ctx, origin.context.kv_unified),
+          transfer_(open(store, origin, options)), requests_(memory_.n_sequences()) {}
+    PromptCache(const PromptCache &) = delete;
+
+    // Starts a request: empties `seq`, and loads the longest stored prefix of `prompt`. Gives its length,
+    // which is less than the prompt's. Like a decode, it may end the life of the last logits.
+    size_t restore(llama_seq_id seq, Span<const llama_token> prompt, const Adapters &adapters,
+                   const Scope &scope = {}) {
+        auto &request = slot(seq);
+        detail::require(!prompt.empty(), "the prompt is empty");
+        Scope full_scope = adapters.added_to(scope);
+        const Sequence keys = transfer_.cache().sequence(prompt, full_scope);
+        admit(adapters);
+        request.emplace(seq, prompt, adapters, std::move(full_scope));
+        memory_.trim(seq, 0);
+        if (is_causal_) {
+            // A restore may decode, and the last request's LoRAs may have been freed.
+            applied_.apply(adapters);
+            request->restored(memory_, transfer_.restore(seq, keys));
+        }
+        return request->n_held();
+    }
+
+    // Starts a request that is neither restored nor published, and leaves what `seq` holds, such as a copy
+    // of another sequence.
+    void bypass(llama_seq_id seq, const Adapters &adapters) {
+        auto &request = slot(seq);
+        admit(adapters);
+        request.emplace(seq, Span<const llama_token>(), adapters, Scope()).stop("the request bypasses the cache");
+    }
+
+    // Decodes the rest of the prompt, with logits for its last token. Gives llama_decode's status, and
+    // after a failure goes on from where it stopped.
+    int32_t prefill(llama_seq_id seq) {
+        auto &request = slot(seq);
+        detail::require(request.has_value(), "prefill needs a restore first");
+        detail::require(is_causal_, "prefill needs causal attention");
+        request->check_ends(memory_);
+        const size_t step = llama_n_batch(ctx_) / llama_n_ubatch(ctx_) * llama_n_ubatch(ctx_);
+        const size_t checkpoint = transfer_.checkpoint_of(*request), n_prompt = request->n_prompt();
+        do {
+            if (const char *why = request->stopped())
+                throw Error(KVLOFT_ERROR_INVALID, std::string("cannot prefill: ") + why);
+            const size_t begin = request->n_held();
+            detail::require(begin < n_prompt, "the prompt has been decoded already");
+            const size_t end = std::min(begin + step, begin < checkpoint ? checkpoint : n_prompt);
+            detail::Run run(seq, request->tokens(begin, end), begin, end == n_prompt);
+            if (const int32_t status = decode(run.batch())) return status;
+        } while (request->n_held() < n_prompt);
+        return 0;
+    }
+
+    // In place of llama_decode. Applies the adapters of the batch's requests, which must be the same for
+    // all, and publishes what it completes.
+    int32_t decode(const llama_batch &batch) {
+        memory_.require_scratch_free();
+        const std::vector<detail::Request *> requests = requests_in(batch);
+        if (!requests.empty()) {
+            applied_.apply(requests[0]->adapters);
+            llama_set_causal_attn(ctx_, is_causal_);
+        }
+        for (detail::Request *request : requests) {
+            request->begin_batch(memory_);
+            if (!is_causal_) request->stop("the sequence was decoded without causal attention");
+            if (batch.embd || !batch.token) request->stop("the sequence holds embeddings");
+        }
+        each_token(batch, [&](int32_t index, llama_seq_id seq, bool is_first) {
+            auto &request = requests_[seq];
+            // A token of several sequences attends to the first of them only.
+            if (request && !is_first) request->stop("the sequence shares a token with another");
+            if (request && batch.token) request->add(batch.token[index], batch.pos ? batch.pos + index : nullptr);
+        });
+        const int32_t status = llama_decode(ctx_, batch);
+        for (detail::Request *request : requests) {
+            const size_t n_before = request->n_held();
+            request->end_batch(memory_);
+            transfer_.publish(*request, n_before);
+        }
+        return status;
+    }
+
+    // In place of llama_memory_seq_rm(memory, seq, n_tokens, -1), after which the sequence would not be
+    // published any more. Keeping no tokens ends the request.
+    void trim(llama_seq_id seq, size_t n_tokens) {
+        auto &request = slot(seq);
+        memory_.require_scratch_free();
+        if (n_tokens == 0) request.reset();
+        n_tokens = std::min(n_tokens, memory_.end(seq));
+        request ? request->trim(memory_, n_tokens) : memory_.trim(seq, n_tokens);
+    }
+
+    // In place of llama_set_causal_attn. While it is off, nothing is restored or published.
+    void set_causal_attn(bool is_causal) { llama_set_causal_attn(ctx_, is_causal_ = is_causal); }
+
+    // NULL if it is published.
+    const char *why_unpublished(llama_seq_id seq) {
+        const auto &request = slot(seq);
+        return request ? request->stopped() : "the sequence has had no restore";
+    }
+    const Counters &counters() const noexcept { return transfer_.counters(); }
+    size_t block_tokens() const noexcept { return transfer_.block_tokens(); }
+    // For Store::purge_identity.
+    IdentityDigest identity() const { return transfer_.cache().identity(); }
+
+private:
+    static llama_context *resumable(llama_context *ctx, const Origin &origin) {
+        detail::require(ctx, "the context is NULL");
+        detail::require_resumable(ctx, origin);
+        detail::require_own_params(ctx, origin.context);
+        llama_set_causal_attn(ctx, true);
+        return ctx;
+    }
+
+    detail::Transfer open(const Store &store, const Origin &origin, const Options &options) const {
+        const uint32_t n_ubatch = llama_n_ubatch(ctx_);
+        const uint32_t block = options.block_tokens ? options.block_tokens : (255 / n_ubatch + 1) * n_ubatch;
+        const uint32_t kind = memory_.is_unified() ? KVLOFT_SPACE_BLOCKS : KVLOFT_SPACE_CHECKPOINTS;
+        Identity identity = detail::identity_of(store, ctx_, origin);
+        if (options.fingerprint) identity.add("fingerprint", memory_.fingerprint());
+        auto cache = Cache::open(identity, CacheOptions().store(store).block_tokens(block).space(kind));
+        return {memory_, std::move(cache), block, options.timeout};
+    }
+
+    std::optional<detail::Request> &slot(llama_seq_id seq) {
+        if (seq >= 0 && seq < memory_.n_sequences()) return requests_[seq];
+        throw Error(KVLOFT_ERROR_INVALID,
+                    "the sequence id is " + std::to_string(seq) + ", and must be 0 to " +
+                        std::to_string(memory_.n_sequences() - 1) +
+                        (memory_.is_unified() ? "; kvloft takes the last of n_seq_max" : ""));
+    }
+
+    void admit(const Adapters &adapters) {
+        memory_.require_scratch_free();
+        adapters.require_fit(llama_get_model(ctx_));
+        has_seen_adapters_ |= !adapters.empty();
+    }
+
+    // With llama.cpp's defaults for the arrays that a batch leaves out.
+    template <class Visit>
+    static void each_token(const llama_batch &batch, Visit visit) {
+        for (int32_t index = 0; index < batch.n_tokens; index++) {
+            const int32_t n_ids = batch.n_seq_id && batch.seq_id ? batch.n_seq_id[index] : 1;
+            for (int32_t id = 0; id < n_ids; id++)
+                visit(index, batch.seq_id ? batch.seq_id[index][id] : 0, id == 0);
+        }
+    }
+
+    std::vector<detail::Request *> requests_in(const llama_batch &batch) {
+        std::vector<detail::Request *> requests;
+        std::vector<bool> seen(requests_.size());
+        each_token(batch, [&](int32_t, llama_seq_id seq, bool) {
+            auto &request = slot(seq);
+            if (seen[seq]) return;
+            seen[seq] = true;
+            // The engine emptied the sequence, so this is another request.
+            if (request && request->n_held() > 0 && memory_.end(seq) == 0) request.reset();
+            detail::require(request || !has_seen_adapters_,
+                            "a sequence's adapters are not known: start it with restore or bypass");
+            if (!request) return;
+            requests.push_back(&*request);
+            detail::require(request->adapters == requests[0]->adapters,
+                            "the batch mixes requests with different adapters");
+        });
+        return requests;
+    }
+
+    llama_context *ctx_;
+    detail::AppliedAdapters applied_;
+    detail::Memory memory_;
+    detail::Transfer transfer_;
+    std::vector<std::optional<detail::Request>> requests_;
+    bool is_causal_ = true;
+    bool has_seen_adapters_ = false;
+};
+
+}  // namespace kvloft::llama
+
+#endif  // KVLOFT_LLAMA_PROMPT_CACHE_HPP
