@@ -30,7 +30,8 @@ llama_context_params context_params() {
 class Bench {
 public:
     explicit Bench(const bench::Flags &flags)
-        : flags_(flags), report_(flags), origin_(flags.operands[0], llama_model_default_params(), context_params()),
+        : flags_(flags), report_(flags),
+          origin_(flags.operands[0], llama_model_default_params(), context_params()),
           url_(flags.operands[1] + "/store?size=256MiB"), state_file_(flags.operands[1] + "/state"),
           model_(llama_model_load_from_file(origin_.paths[0].c_str(), origin_.model), llama_model_free),
           ctx_(model_ ? llama_init_from_model(model_.get(), origin_.context) : nullptr, llama_free) {
@@ -43,15 +44,15 @@ public:
     void run() {
         const double cold_ms = fill();
         if (flags_.wants("first token")) first_token(cold_ms);
-        restore("restore 2048 tokens", "state-file", flags_.quick ? 41 : 201, [] {});
-        restore("restore 2048 tokens, new connection", "report:state-file", flags_.quick ? 11 : 41,
-                [&] { connect(); });
-        restore("restore 2048 tokens, one thread", "report:state-file", flags_.quick ? 11 : 41, [&, once = true]() mutable {
-            if (std::exchange(once, false)) connect(kvloft::StoreOptions().copy_threads(1));
-        });
+        restore("restore 2048 tokens", "state-file", Connection::Kept);
+        restore("restore 2048 tokens, new connection", "report:state-file", Connection::New);
+        connect(kvloft::StoreOptions().copy_threads(1));
+        restore("restore 2048 tokens, one thread", "report:state-file", Connection::Kept);
     }
 
 private:
+    enum class Connection { Kept, New };
+
     size_t n_vocab() const { return llama_vocab_n_tokens(llama_model_get_vocab(model_.get())); }
     void empty() { llama_memory_seq_rm(llama_get_memory(ctx_.get()), 0, -1, -1); }
 
@@ -97,7 +98,7 @@ private:
         const double miss_ms = milliseconds([&] { resume(0); });
         cache_->trim(0, cached_tokens);
         state_ = state();
-        require(llama_state_seq_save_file(ctx_.get(), state_file_.c_str(), 0, prompt_.data(), cached_tokens) > 0,
+        require(llama_state_seq_save_file(ctx_.get(), state_file_.c_str(), 0, prompt_.data(), cached_tokens),
                 "cannot save the state file");
         return miss_ms;
     }
@@ -117,7 +118,7 @@ private:
         row("first token, miss and publish", miss_ms, bench::median(cold), "report:cold");
     }
 
-    void restore(const std::string &name, const char *against, int rounds, const std::function<void()> &prepare) {
+    void restore(const std::string &name, const char *against, Connection connection) {
         if (!flags_.wants(name)) return;
         std::vector<llama_token> tokens(cached_tokens);
         size_t n_restored = 0;
@@ -128,8 +129,8 @@ private:
                                           &n_restored);
             }};
         std::vector<double> times[2];
-        for (int round = 0; round < rounds; round++) {
-            prepare();
+        for (int round = 0; round < (flags_.quick ? 21 : 61); round++) {
+            if (connection == Connection::New) connect();
             for (int side : {round % 2, 1 - round % 2}) {
                 n_restored = 0;
                 times[side].push_back(milliseconds(sides[side]));

@@ -51,8 +51,8 @@ void resume(const std::string &url, const std::string &path, const std::string &
     params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
     params.kv_unified = true;
     params.n_seq_max = 2;  // One for the request, and one for kvloft.
-    const std::unique_ptr<llama_context, decltype(&llama_free)> ctx(llama_init_from_model(model.get(), params),
-                                                                    llama_free);
+    const std::unique_ptr<llama_context, decltype(&llama_free)> ctx(
+        llama_init_from_model(model.get(), params), llama_free);
     require(ctx != nullptr, "cannot make a context");
 
     const auto store = kvloft::Store::connect(url);

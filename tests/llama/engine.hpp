@@ -130,9 +130,12 @@ private:
 class Engine : public Plain {
 public:
     explicit Engine(const Setup &setup = Setup())
-        : Plain(setup), store(kvloft::Store::connect(setup.url)), cache(store, ctx, setup.origin(), setup.options) {}
+        : Plain(setup), store(kvloft::Store::connect(setup.url)),
+          cache(store, ctx, setup.origin(), setup.options) {}
 
-    size_t restore(const Prompt &prompt, llama_seq_id seq = 0) { return cache.restore(seq, prompt, Adapters::none()); }
+    size_t restore(const Prompt &prompt, llama_seq_id seq = 0) {
+        return cache.restore(seq, prompt, Adapters::none());
+    }
 
     // A whole request. Gives how many tokens were restored.
     size_t serve(const Prompt &prompt, const Adapters &adapters = Adapters::none(), const Scope &scope = {}) {

@@ -52,7 +52,7 @@ static kvloft::llama::Counters resume_after(bool is_unified,
 
 TEST(damaged_state_gives_a_shorter_match) {
     for (bool is_unified : {true, false}) {
-        const auto counters = resume_after(is_unified, [](const kvloft::Cache &, Bytes last) { damage(last); });
+        const auto counters = resume_after(is_unified, [](auto &, Bytes last) { damage(last); });
         CHECK(counters.faults == 1 && counters.last_fault.find("damaged") != std::string::npos);
     }
 }
@@ -97,7 +97,8 @@ TEST(a_small_store_keeps_the_head_of_a_prompt) {
     setup.context.n_ctx = 2048;
     const Prompt longer = prompt_of(20 * block + 1);
     Engine engine(setup);
-    CHECK(engine.serve(longer) == 0 && engine.cache.counters().last_fault.find("no room") != std::string::npos);
+    CHECK(engine.serve(longer) == 0);
+    CHECK(engine.cache.counters().last_fault.find("no room") != std::string::npos);
     const Bytes cold = engine.answer(longer);
     const size_t restored = engine.serve(longer);
     CHECK(restored >= 8 * block && restored < 20 * block && engine.answer(longer) == cold);
@@ -130,7 +131,7 @@ TEST(a_bad_context_names_its_cause) {
     THROWS(PromptCache(store, Plain(separate).ctx, setup.origin()), INVALID, "another kv_unified");
 
     Plain plain(setup);
-    THROWS(PromptCache(store, plain.ctx, {scratch("none.gguf"), setup.model, setup.context}), IO, "none.gguf");
+    THROWS(PromptCache(store, plain.ctx, {scratch("gone"), setup.model, setup.context}), IO, "gone");
     plain.feed(3, prompt, 5);
     THROWS(PromptCache(store, plain.ctx, setup.origin()), INVALID, "holds state");
     CHECK(plain.length(3) == 5);

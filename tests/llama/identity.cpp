@@ -9,15 +9,10 @@ using Change = std::function<void(Setup &)>;
 static const Prompt prompt = prompt_of(block + 1);
 
 // The fingerprint would hide a field that is missing from the identity.
-static Setup without_fingerprint(bool is_unified = true) {
-    Setup setup(is_unified);
+static Setup without_fingerprint() {
+    Setup setup;
     setup.options.fingerprint = false;
     return setup;
-}
-
-static size_t serve_changed(Setup setup, const Change &change) {
-    change(setup);
-    return Engine(setup).serve(prompt);
 }
 
 static std::vector<llama_model_kv_override> float_override(const char *key, double value) {
@@ -29,7 +24,8 @@ static std::vector<llama_model_kv_override> float_override(const char *key, doub
 }
 
 TEST(other_weights_or_parameters_miss) {
-    const auto low = float_override("llama.rope.freq_base", 5e3), high = float_override("llama.rope.freq_base", 5e4);
+    const auto low = float_override("llama.rope.freq_base", 5e3);
+    const auto high = float_override("llama.rope.freq_base", 5e4);
     const Change changes[] = {
         [](Setup &) {},
         [](Setup &s) { s.path = tiny("dense-other"); },
@@ -71,13 +67,20 @@ TEST(what_does_not_change_the_state_still_hits) {
         [](Setup &s) { s.context.n_ubatch = 16; },
         [](Setup &s) { s.context.n_threads = s.context.n_threads_batch = 2; },
     };
-    for (const Change &change : changes) CHECK(serve_changed(Setup(), change) == block);
+    for (const Change &change : changes) {
+        Setup setup;
+        change(setup);
+        CHECK(Engine(setup).serve(prompt) == block);
+    }
 }
 
 TEST(long_rope_factors_miss) {
     Setup setup = without_fingerprint();
     setup.path = tiny("long-rope");
-    const auto serve = [&](uint32_t n_ctx) { return serve_changed(setup, [&](Setup &s) { s.context.n_ctx = n_ctx; }); };
+    const auto serve = [&](uint32_t n_ctx) {
+        setup.context.n_ctx = n_ctx;
+        return Engine(setup).serve(prompt);
+    };
     CHECK(serve(512) == 0 && serve(1024) == block && serve(2048) == 0 && serve(4096) == block);
 }
 
@@ -92,7 +95,8 @@ TEST(every_split_counts) {
         Plain plain(setup);
         const auto store = kvloft::Store::connect(setup.url);
         THROWS(PromptCache(store, plain.ctx, {second, setup.model, setup.context}), INVALID, "is in 2 file");
-        PromptCache listed(store, plain.ctx, {{setup.path, second}, setup.model, setup.context}, setup.options);
+        const kvloft::llama::Origin both({setup.path, second}, setup.model, setup.context);
+        PromptCache listed(store, plain.ctx, both, setup.options);
         CHECK(listed.restore(0, prompt, Adapters::none()) == block);
     }
     fs::copy_file(tiny("split-other-00002-of-00002"), second, fs::copy_options::overwrite_existing);

@@ -151,12 +151,15 @@ TEST(a_prefill_goes_on_after_a_full_context) {
     engine.restore(prompt);
     CHECK(engine.cache.prefill(0) == 1 && engine.length(0) == 4 * block);
     engine.cache.trim(1, 0);
-    CHECK(engine.cache.prefill(0) == 0 && engine.length(0) == prompt.size() && !engine.cache.why_unpublished(0));
+    CHECK(engine.cache.prefill(0) == 0 && engine.length(0) == prompt.size());
+    CHECK(!engine.cache.why_unpublished(0));
 }
 
 TEST(a_prefill_goes_on_after_an_abort) {
     Engine engine, reader;
-    const auto after_two_ubatches = [](void *engine) { return static_cast<Engine *>(engine)->length(0) > 2 * block; };
+    const auto after_two_ubatches = [](void *self) {
+        return static_cast<Engine *>(self)->length(0) > 2 * block;
+    };
     engine.restore(prompt);
     llama_set_abort_callback(engine.ctx, after_two_ubatches, &engine);
     CHECK(engine.cache.prefill(0) == 2 && engine.length(0) == 2 * block);

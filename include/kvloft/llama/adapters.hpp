@@ -18,7 +18,7 @@ public:
         const Digest digest = store.digest_file(path);
         kvloft::detail::Owned<llama_adapter_lora, llama_adapter_lora_free> lora(
             llama_adapter_lora_init(model, path.c_str()));
-        if (!lora) throw Error(KVLOFT_ERROR_INVALID, "llama.cpp cannot load " + path + " as this model's LoRA");
+        if (!lora) throw Error(KVLOFT_ERROR_INVALID, "cannot load " + path + " as a LoRA of this model");
         if (llama_adapter_get_alora_n_invocation_tokens(lora.get()) > 0)
             throw Error(KVLOFT_ERROR_UNSUPPORTED, path + " is an activated LoRA, which starts in mid-prompt");
         if (detail::bytes_of(store.digest_file(path)) != detail::bytes_of(digest))
@@ -51,7 +51,7 @@ public:
     Adapters &lora(const Lora &lora, float scale = 1) {
         detail::require(std::isfinite(scale), "a LoRA's scale is not finite");
         detail::require(!model_ || model_ == lora.model(), "the LoRAs were loaded for different models");
-        detail::require(std::count(loras_.begin(), loras_.end(), lora.handle()) == 0, "a LoRA is given twice");
+        detail::require(!std::count(loras_.begin(), loras_.end(), lora.handle()), "a LoRA is given twice");
         if (scale == 0) return *this;
         model_ = lora.model();
         loras_.push_back(lora.handle());
@@ -64,10 +64,10 @@ public:
     Adapters &control_vector(Span<const float> values, int32_t first_layer, int32_t last_layer) {
         detail::require(!values.empty(), "the control vector is empty");
         detail::require(!control_, "there is a control vector already; llama.cpp takes one, so add them up");
-        const auto named = "control vector " + std::to_string(first_layer) + " " + std::to_string(last_layer) +
-                           " " + detail::bytes_of(digest(values.data(), values.size() * sizeof(float)));
-        control_ = std::make_shared<const Control>(
-            Control{{values.begin(), values.end()}, first_layer, last_layer, digest(named.data(), named.size())});
+        const auto layers = std::to_string(first_layer) + " to " + std::to_string(last_layer);
+        const auto contents = detail::bytes_of(digest(values.data(), values.size() * sizeof(float)));
+        const Digest both = detail::digest_of("control vector, layers " + layers + ": " + contents);
+        control_.reset(new Control{{values.begin(), values.end()}, first_layer, last_layer, both});
         return *this;
     }
 
@@ -85,8 +85,8 @@ public:
     void require_fit(const llama_model *model) const {
         detail::require(!model_ || model_ == model, "a LoRA was loaded for another model");
         if (!control_) return;
-        const size_t n_embd = llama_model_n_embd(model), size = control_->values.size();
-        detail::require(size % n_embd == 0 && size / n_embd <= static_cast<size_t>(llama_model_n_layer(model)),
+        const size_t n_embd = llama_model_n_embd(model), n_layers = llama_model_n_layer(model);
+        detail::require(control_->values.size() % n_embd == 0 && control_->values.size() <= n_embd * n_layers,
                         "the control vector is not n_embd values for each of some of the model's layers");
     }
 

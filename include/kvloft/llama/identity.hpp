@@ -34,6 +34,13 @@ inline void require(bool holds, const char *otherwise, kvloft_status status = KV
     if (!holds) throw Error(status, otherwise);
 }
 
+template <class T>
+std::string bytes_of(const T &value) {
+    return {reinterpret_cast<const char *>(&value), sizeof value};
+}
+
+inline Digest digest_of(std::string_view bytes) { return digest(bytes.data(), bytes.size()); }
+
 // A short value from the GGUF, or "".
 inline std::string metadata(const llama_model *model, const std::string &key) {
     char value[128] = {};
@@ -51,7 +58,7 @@ inline Span<const llama_model_kv_override> overrides(const llama_model_params &p
 inline std::string override_text(const llama_model_kv_override &entry) {
     switch (entry.tag) {
     case LLAMA_KV_OVERRIDE_TYPE_INT: return std::to_string(entry.val_i64);
-    case LLAMA_KV_OVERRIDE_TYPE_FLOAT: return {reinterpret_cast<const char *>(&entry.val_f64), sizeof(double)};
+    case LLAMA_KV_OVERRIDE_TYPE_FLOAT: return bytes_of(entry.val_f64);
     case LLAMA_KV_OVERRIDE_TYPE_BOOL: return entry.val_bool ? "true" : "false";
     default: return {entry.val_str, std::find(entry.val_str, std::end(entry.val_str), '\0')};
     }
@@ -118,8 +125,6 @@ inline std::vector<std::string> every_split(const llama_model *model, const std:
     return splits;
 }
 
-inline std::string bytes_of(const Digest &digest) { return {std::begin(digest.bytes), std::end(digest.bytes)}; }
-
 // Each library is found by a string that it returns, since a function's address may lie in the program.
 inline Digest digest_binaries(const Store &store) {
     std::vector<const char *> literals = {llama_flash_attn_type_name(LLAMA_FLASH_ATTN_TYPE_ENABLED),
@@ -133,10 +138,11 @@ inline Digest digest_binaries(const Store &store) {
     for (const char *literal : literals) binaries.insert(bytes_of(store.digest_loaded_binary(literal)));
     std::string all;
     for (const auto &binary : binaries) all += binary;
-    return digest(all.data(), all.size());
+    return digest_of(all);
 }
 
-inline void add_model(Identity &identity, const Store &store, const llama_model *model, const Origin &origin) {
+inline void add_model(Identity &identity, const Store &store, const llama_model *model,
+                      const Origin &origin) {
     std::string weights, overridden;
     for (const auto &path : every_split(model, origin.paths)) weights += bytes_of(store.digest_file(path));
     for (const auto &entry : overrides(origin.model)) {
@@ -144,8 +150,7 @@ inline void add_model(Identity &identity, const Store &store, const llama_model 
         overridden += std::string(entry.key) + '\0' + std::to_string(entry.tag) + ':' +
                       std::to_string(value.size()) + ':' + value;
     }
-    identity.add("weights", digest(weights.data(), weights.size()))
-        .add("kv_overrides", digest(overridden.data(), overridden.size()));
+    identity.add("weights", digest_of(weights)).add("kv_overrides", digest_of(overridden));
 }
 
 // LongRoPE picks its factors by the context's size, not by a token's position.

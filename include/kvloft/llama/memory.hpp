@@ -76,7 +76,8 @@ public:
     // One past the last position.
     size_t end(llama_seq_id seq) const { return llama_memory_seq_pos_max(memory_, seq) + 1; }
     bool spans(llama_seq_id seq, size_t begin, size_t end) const {
-        return this->end(seq) == end && (end == 0 || llama_memory_seq_pos_min(memory_, seq) == position(begin));
+        if (this->end(seq) != end) return false;
+        return end == 0 || llama_memory_seq_pos_min(memory_, seq) == position(begin);
     }
     void trim(llama_seq_id seq, size_t n_tokens) const {
         llama_memory_seq_rm(memory_, seq, n_tokens ? position(n_tokens) : -1, -1);
@@ -163,7 +164,7 @@ private:
         fingerprint_ = digest_state(0);
         trim(0, 0);
         if (status != 0)
-            throw Error(KVLOFT_ERROR_UNSUPPORTED, "llama_decode gave " + std::to_string(status) + " for a probe");
+            throw Error(KVLOFT_ERROR_UNSUPPORTED, "a trial llama_decode gave " + std::to_string(status));
         token_bytes_ = sizes[1] - sizes[0];
         fixed_bytes_ = sizes[0] - token_bytes_;
         require(token_bytes_ > 0 && sizes[2] == bytes_for(3),

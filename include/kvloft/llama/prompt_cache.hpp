@@ -53,7 +53,8 @@ public:
     void bypass(llama_seq_id seq, const Adapters &adapters) {
         auto &request = slot(seq);
         admit(adapters);
-        request.emplace(seq, Span<const llama_token>(), adapters, Scope()).stop("the request bypasses the cache");
+        request.emplace(seq, Span<const llama_token>(), adapters, Scope());
+        request->stop("it bypasses the cache");
     }
 
     // Decodes the rest of the prompt, with logits for its last token. Gives llama_decode's status, and
@@ -67,7 +68,7 @@ public:
         const size_t checkpoint = transfer_.checkpoint_of(*request), n_prompt = request->n_prompt();
         do {
             if (const char *why = request->stopped())
-                throw Error(KVLOFT_ERROR_INVALID, std::string("cannot prefill: ") + why);
+                throw Error(KVLOFT_ERROR_INVALID, std::string("cannot prefill the sequence: ") + why);
             const size_t begin = request->n_held();
             detail::require(begin < n_prompt, "the prompt has been decoded already");
             const size_t end = std::min(begin + step, begin < checkpoint ? checkpoint : n_prompt);
@@ -88,14 +89,15 @@ public:
         }
         for (detail::Request *request : requests) {
             request->begin_batch(memory_);
-            if (!is_causal_) request->stop("the sequence was decoded without causal attention");
-            if (batch.embd || !batch.token) request->stop("the sequence holds embeddings");
+            if (!is_causal_) request->stop("it was decoded without causal attention");
+            if (batch.embd || !batch.token) request->stop("it holds embeddings");
         }
         each_token(batch, [&](int32_t index, llama_seq_id seq, bool is_first) {
             auto &request = requests_[seq];
+            if (!request) return;
             // A token of several sequences attends to the first of them only.
-            if (request && !is_first) request->stop("the sequence shares a token with another");
-            if (request && batch.token) request->add(batch.token[index], batch.pos ? batch.pos + index : nullptr);
+            if (!is_first) request->stop("it shares a token with another");
+            if (batch.token) request->add(batch.token[index], batch.pos ? batch.pos + index : nullptr);
         });
         const int32_t status = llama_decode(ctx_, batch);
         for (detail::Request *request : requests) {
@@ -119,10 +121,10 @@ public:
     // In place of llama_set_causal_attn. While it is off, nothing is restored or published.
     void set_causal_attn(bool is_causal) { llama_set_causal_attn(ctx_, is_causal_ = is_causal); }
 
-    // NULL if it is published.
+    // NULL if the sequence is published.
     const char *why_unpublished(llama_seq_id seq) {
         const auto &request = slot(seq);
-        return request ? request->stopped() : "the sequence has had no restore";
+        return request ? request->stopped() : "it has had no restore";
     }
     const Counters &counters() const noexcept { return transfer_.counters(); }
     size_t block_tokens() const noexcept { return transfer_.block_tokens(); }

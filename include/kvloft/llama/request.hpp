@@ -31,7 +31,7 @@ public:
 
     // A cut that is closed by a shift looks just like a trim, so any change from outside is the end.
     void check_ends(const Memory &memory) {
-        if (!memory.spans(seq, 0, n_held_)) stop("the sequence was shifted, cut or decoded without the cache");
+        if (!memory.spans(seq, 0, n_held_)) stop("it was shifted, cut or decoded without the cache");
     }
 
     void begin_batch(const Memory &memory) {
@@ -42,7 +42,7 @@ public:
 
     // `position` is NULL where llama.cpp takes the next one.
     void add(llama_token token, const llama_pos *position) {
-        if (position && static_cast<size_t>(*position) != n_batched_) stop("a token's position was not the next");
+        if (position && static_cast<size_t>(*position) != n_batched_) stop("a position was not the next");
         // This is how a new request that skipped restore shows, whose scope is not known.
         if (n_batched_ < n_prompt_ && token != tokens_[n_batched_]) stop("a token was not the prompt's");
         if (stopped_) return;
@@ -65,7 +65,7 @@ public:
 
     // The checks that cost too much to make for every token.
     bool audit(const Memory &memory) {
-        if (!stopped_ && !memory.is_gapless(seq, n_held_)) stop("the sequence was cut or shifted in the middle");
+        if (!stopped_ && !memory.is_gapless(seq, n_held_)) stop("it was cut or shifted in the middle");
         renew_witness(memory);
         return !stopped_;
     }
@@ -90,7 +90,7 @@ private:
 
     void renew_witness(const Memory &memory) {
         if (n_witnessed_ && bytes_of(memory.digest_token(seq, n_witnessed_ - 1)) != bytes_of(witness_))
-            stop("the sequence's state was replaced");
+            stop("its state was replaced");
         if (n_witnessed_ != n_held_) take_witness(memory);
     }
 

@@ -56,7 +56,7 @@ public:
                 const Memory::Scratch scratch(memory_);
                 scratch.add(request.seq, block * block_tokens_, (block + 1) * block_tokens_);
                 if (memory_.bytes(scratch.id()) != memory_.bytes_for(block_tokens_))
-                    return request.stop("the sequence was shifted in the middle");
+                    return request.stop("it was shifted in the middle");
                 put(scratch.id(), keys, block);
                 request.n_published = (block + 1) * block_tokens_;
             }
