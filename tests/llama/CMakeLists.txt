@@ -8,3 +8,4 @@ add_executable(llama_tests main.cpp resume.cpp identity.cpp tracking.cpp faults.
 target_compile_features(llama_tests PRIVATE cxx_std_17)
 target_compile_options(llama_tests PRIVATE -O1)
 target_link_libraries(llama_tests PRIVATE kvloft::kvloft llama)
+target_link_options(llama_tests PRIVATE -Wl,--wrap=llama_state_seq_set_data)

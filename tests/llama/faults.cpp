@@ -5,6 +5,16 @@
 
 static const Prompt prompt = prompt_of(4 * block + 10);
 
+// The linker sends the adapter's imports through here, so that a test can act in the middle of one.
+static std::function<void()> after_import = [] {};
+extern "C" decltype(llama_state_seq_set_data) __real_llama_state_seq_set_data;
+extern "C" size_t __wrap_llama_state_seq_set_data(llama_context *ctx, const uint8_t *from, size_t size,
+                                                  llama_seq_id seq) {
+    const size_t taken = __real_llama_state_seq_set_data(ctx, from, size, seq);
+    after_import();
+    return taken;
+}
+
 // The cache that an engine has, opened as the adapter opens it.
 static kvloft::Cache cache_of(const Engine &engine, const Setup &setup) {
     const uint32_t kind = setup.context.kv_unified ? KVLOFT_SPACE_BLOCKS : KVLOFT_SPACE_CHECKPOINTS;
@@ -54,6 +64,22 @@ TEST(damaged_state_gives_a_shorter_match) {
     for (bool is_unified : {true, false}) {
         const auto counters = resume_after(is_unified, [](auto &, Bytes last) { damage(last); });
         CHECK(counters.faults == 1 && counters.last_fault.find("damaged") != std::string::npos);
+    }
+}
+
+TEST(state_whose_pin_is_lost_during_its_import_is_not_used) {
+    for (bool is_unified : {true, false}) {
+        Engine engine{Setup(is_unified)};
+        engine.serve(prompt);
+        const Bytes cold = engine.answer(prompt);
+        after_import = [imports_left = is_unified ? 3 : 1]() mutable {
+            if (--imports_left != 0) return;
+            const auto table = scratch("store/kvloft.table");
+            std::fstream(table, std::ios::in | std::ios::out)
+                << std::string(std::filesystem::file_size(table), '\0');
+        };
+        CHECK(engine.serve(prompt) == (is_unified ? 2 * block : 0) && engine.answer(prompt) == cold);
+        CHECK(engine.cache.counters().faults > 0);
     }
 }
 

@@ -101,6 +101,8 @@ TEST(settings_made_without_the_cache_do_not_reach_the_store) {
     Engine engine;
     llama_adapter_lora *lora = llama_adapter_lora_init(engine.model, tiny("lora").c_str());
     float scale = 1;
+    const std::vector<float> control(3 * 128, 0.5);
+    CHECK(llama_set_adapter_cvec(engine.ctx, control.data(), control.size(), 128, 1, 3) == 0);
     engine.restore(prompt);
     CHECK(lora && llama_set_adapters_lora(engine.ctx, &lora, 1, &scale) == 0);
     llama_set_causal_attn(engine.ctx, false);

@@ -124,8 +124,10 @@ public:
     }
 
     void apply(const Adapters &adapters) {
-        // Setting a control vector makes llama.cpp plan its graphs again. Equal LoRAs cost nothing.
-        if (!applied_.has_control_of(adapters)) set_control(adapters.control_.get());
+        // Equal LoRAs cost nothing, but setting any control vector makes llama.cpp plan its graphs again.
+        // The first request pays that, in case the engine's start-up set one.
+        if (is_first_ || !applied_.has_control_of(adapters)) set_control(adapters.control_.get());
+        is_first_ = false;
         applied_ = adapters;
         set_loras();
     }
@@ -151,6 +153,7 @@ private:
 
     llama_context *ctx_;
     Adapters applied_;
+    bool is_first_ = true;
 };
 
 }  // namespace detail
