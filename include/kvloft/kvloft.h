@@ -52,6 +52,17 @@
 
 #define KVLOFT_MAX_METADATA_BYTES 32
 
+#define KVLOFT_MEMORY_HOST 0
+
+// Host memory that the caller has page-locked. It needs no CUDA driver.
+#define KVLOFT_MEMORY_PINNED 1
+
+// Registering this loads the CUDA driver. With no driver or device it is `KVLOFT_ERROR_UNSUPPORTED`.
+#define KVLOFT_MEMORY_CUDA 2
+
+// A range of an open regular file. It has offsets and no addresses.
+#define KVLOFT_MEMORY_FILE 3
+
 // An object holds one block's tokens, and is useless without those before it.
 #define KVLOFT_SPACE_BLOCKS 0
 
@@ -88,15 +99,63 @@
 
 #define KVLOFT_STOP_DEADLINE 3
 
+#define KVLOFT_ELEMENT_BYTES 0
+
+#define KVLOFT_ELEMENT_F16 1
+
+#define KVLOFT_ELEMENT_BF16 2
+
+#define KVLOFT_ELEMENT_F32 3
+
+#define KVLOFT_MAX_AXES 4
+
+// One tensor of [page][layer][part].
+#define KVLOFT_ORDER_CONTIGUOUS 0
+
+// A tensor of [page][part] for each layer.
+#define KVLOFT_ORDER_LAYER_PAGE_PART 1
+
+// A tensor of [part][page] for each layer.
+#define KVLOFT_ORDER_LAYER_PART_PAGE 2
+
+// In place of a layer: whole blocks.
+#define KVLOFT_ALL_LAYERS 4294967295
+
+// Shares its pages with other readers and with saves. Do not write through it.
+#define KVLOFT_VIEW_READ_ONLY 0
+
+// Shuts every other view and transfer out of its pages, in all their layers.
+#define KVLOFT_VIEW_WRITABLE 1
+
+// The `file_offset` of a span that is memory.
+#define KVLOFT_NOT_A_FILE 18446744073709551615ull
+
+// The `nixl_mem_t` of host and pinned memory.
+#define KVLOFT_NIXL_DRAM 0
+
+#define KVLOFT_NIXL_VRAM 1
+
+#define KVLOFT_NIXL_FILE 4
+
 // An object's verified bytes. No eviction, purge or reject reuses their room until it is released.
 typedef struct kvloft_borrow kvloft_borrow;
 
 // A prefix cache for one identity.
 typedef struct kvloft_cache kvloft_cache;
 
+// The signals of a load that goes layer by layer, so that compute can overlap it.
+//
+// SIGNALS ARE PROVISIONAL. A block is verified only after its last layer, and a load that fails signals
+// every layer. No token may be sampled, and nothing computed from the pages may be saved, until the
+// operation is done and `n_good` has been read. Recompute from the first page past that count.
+typedef struct kvloft_layers kvloft_layers;
+
 // Work in flight. A call that takes `out_op` blocks when that is NULL, and otherwise submits the work:
 // it then borrows everything that it was given until the operation has retired.
 typedef struct kvloft_op kvloft_op;
+
+// An engine's KV memory, addressed by page number.
+typedef struct kvloft_pool kvloft_pool;
 
 // Room for an object that nobody sees until it is committed.
 typedef struct kvloft_reservation kvloft_reservation;
@@ -106,6 +165,9 @@ typedef struct kvloft_sequence kvloft_sequence;
 
 // A connection to a store: named bytes outside the engine.
 typedef struct kvloft_store kvloft_store;
+
+// Whole blocks or one layer of some pages, which it holds until it is released.
+typedef struct kvloft_view kvloft_view;
 
 // `KVLOFT_OK` or a `KVLOFT_ERROR_*` code. `kvloft_last_error` names the cause. A miss is not an error.
 typedef int32_t kvloft_status;
@@ -135,15 +197,6 @@ typedef struct kvloft_store_options {
   // How many threads share a large copy, the caller's included. The default is the cores, at most 4.
   uint32_t copy_threads;
 } kvloft_store_options;
-
-// Memory to register.
-typedef struct kvloft_region {
-  uint32_t struct_size;
-  // Must be 0, which is host memory.
-  uint32_t memory_type;
-  void *data;
-  uint64_t size;
-} kvloft_region;
 
 // One piece of an object in the caller's memory: `size` bytes at `data`, or at `offset` in a region.
 typedef struct kvloft_segment {
@@ -212,6 +265,20 @@ typedef struct kvloft_stats {
   // Open handles, in every process.
   uint64_t handles;
 } kvloft_stats;
+
+// Memory to register.
+typedef struct kvloft_region {
+  uint32_t struct_size;
+  // A `KVLOFT_MEMORY_*`. Segments can name host and pinned memory, and planes any.
+  uint32_t memory_type;
+  // NULL for a file.
+  void *data;
+  uint64_t size;
+  // The CUDA device's ordinal, or the file's descriptor.
+  uint64_t device_id;
+  // Where the region starts in its file.
+  uint64_t file_offset;
+} kvloft_region;
 
 // A BLAKE3 hash.
 typedef struct kvloft_digest {
@@ -363,6 +430,139 @@ typedef struct kvloft_match_result {
   size_t n_parts;
 } kvloft_match_result;
 
+// `count` places, `stride` bytes apart.
+typedef struct kvloft_axis {
+  uint64_t count;
+  uint64_t stride;
+} kvloft_axis;
+
+// One layer's share of every page, or a part of it such as its keys. A run lies at
+// `offset + page * page_stride + i0 * axes[0].stride + i1 * axes[1].stride + ...` in the region.
+//
+// A block is stored as its planes in order, and a plane as its runs in the order of its axes, the last
+// fastest. Strides play no part, so a block loads into any pool that lists the same elements in the same
+// order. Name that order in the cache's identity.
+typedef struct kvloft_plane {
+  // From `kvloft_store_register`.
+  uint64_t region;
+  uint64_t offset;
+  uint64_t page_stride;
+  uint64_t run_bytes;
+  struct kvloft_axis axes[KVLOFT_MAX_AXES];
+  size_t n_axes;
+  // Planes come in the order of their layers, from 0 and with no gap.
+  uint32_t layer;
+  // A `KVLOFT_ELEMENT_*`. The address, the strides and the run must be multiples of its size.
+  uint32_t element;
+} kvloft_plane;
+
+// Where a tensor starts.
+typedef struct kvloft_tensor {
+  uint64_t region;
+  uint64_t offset;
+} kvloft_tensor;
+
+// A pool whose layers are all alike. A part is a layer's keys or values, or with MLA its one latent.
+// Every order stores a block as [layer][part].
+typedef struct kvloft_shape {
+  uint32_t struct_size;
+  // A `KVLOFT_ORDER_*`.
+  uint32_t order;
+  const struct kvloft_tensor *tensors;
+  size_t n_tensors;
+  uint32_t n_pages;
+  uint32_t n_layers;
+  // 2 for keys and values, and 1 for MLA.
+  uint32_t n_parts;
+  // A `KVLOFT_ELEMENT_*`.
+  uint32_t element;
+  // One part of one layer of one page.
+  uint64_t part_bytes;
+  // 0, or a power of two: tensors start on a multiple of it, and the step between pages is padded to one.
+  uint64_t alignment;
+} kvloft_shape;
+
+// Bytes of a view that lie side by side.
+typedef struct kvloft_span {
+  // A `KVLOFT_MEMORY_*`.
+  uint32_t memory_type;
+  // The CUDA device's ordinal, the descriptor that a file was registered with, or 0.
+  uint32_t device_id;
+  // A host or device address. NULL for a file, so that an offset is never taken for a pointer.
+  void *data;
+  // From the start of the file, or `KVLOFT_NOT_A_FILE`.
+  uint64_t file_offset;
+  uint64_t size;
+} kvloft_span;
+
+// Laid out as NIXL's `nixlBasicDesc`. The memory type belongs to the list, so each call here takes a
+// `KVLOFT_NIXL_*` and lists only that type. Each writes the first `capacity` descriptors, and `*out_count`
+// says how many there are in all.
+typedef struct kvloft_nixl_descriptor {
+  // An address, or in a `KVLOFT_NIXL_FILE` list an offset.
+  size_t addr;
+  size_t len;
+  // The CUDA device's ordinal, the descriptor that a file was registered with, or 0.
+  uint64_t dev_id;
+} kvloft_nixl_descriptor;
+
+typedef struct kvloft_save_request {
+  uint32_t struct_size;
+  uint32_t timeout_ms;
+  const struct kvloft_pool *pool;
+  // `pages[i]` holds block `first_block + i` of the sequence.
+  const uint32_t *pages;
+  size_t n_pages;
+  const struct kvloft_sequence *sequence;
+  size_t first_block;
+  uint32_t space;
+  // The tensor-parallel rank. MLA ranks hold the same bytes, so they open the cache with one shard.
+  uint32_t shard;
+  // A `KVLOFT_VARIANT_*`.
+  uint32_t variant;
+  // -128 to 127. Lower priorities are evicted first.
+  int32_t priority;
+  // A `CUevent` or `cudaEvent_t` that was recorded after the last write to the pages, or NULL if that
+  // write has finished. Do not record it again or destroy it until the work has retired.
+  void *after_event;
+} kvloft_save_request;
+
+// It is filled in whatever the status.
+typedef struct kvloft_transfer_result {
+  uint32_t struct_size;
+  // The leading pages whose blocks are in the store, or have been loaded and verified.
+  uint32_t n_good;
+  // How many of those were copied. A save skips the blocks that are there already.
+  uint32_t n_copied;
+} kvloft_transfer_result;
+
+typedef struct kvloft_load_request {
+  uint32_t struct_size;
+  uint32_t timeout_ms;
+  const struct kvloft_pool *pool;
+  // `pages[i]` gets part `first_part + i` of the lease.
+  const uint32_t *pages;
+  size_t n_pages;
+  kvloft_lease lease;
+  // Skips the blocks that the engine has already.
+  size_t first_part;
+  // As for a save: an event after the engine's last use of the pages, or NULL if that has finished.
+  void *after_event;
+} kvloft_load_request;
+
+typedef struct kvloft_copy_request {
+  uint32_t struct_size;
+  uint32_t timeout_ms;
+  const struct kvloft_pool *from;
+  const uint32_t *from_pages;
+  // It may be `from`. Its pages must be of the same size, and must not lie over the source's.
+  const struct kvloft_pool *to;
+  const uint32_t *to_pages;
+  size_t n_pages;
+  // As for a save, after the engine's last use of all the pages.
+  void *after_event;
+} kvloft_copy_request;
+
 #define KVLOFT_OK 0
 
 // An argument, URL or input is malformed. Nothing was changed.
@@ -451,18 +651,6 @@ kvloft_status kvloft_store_connect(const char *url,
 // Threads: any, as the handle's only user. Takes `store`, whatever the status.
 kvloft_status kvloft_store_close(struct kvloft_store *store, uint32_t timeout_ms);
 
-// Registers memory, so that segments can name it and have their bounds checked. The id is never 0.
-//
-// Threads: any. Borrows the memory until it is unregistered or the store has closed.
-kvloft_status kvloft_store_register(const struct kvloft_store *store,
-                                    const struct kvloft_region *region,
-                                    uint64_t *out_id);
-
-// `KVLOFT_ERROR_BUSY` while an operation that names the region has not retired.
-//
-// Threads: any. Once it succeeds, the memory is the caller's alone.
-kvloft_status kvloft_store_unregister(const struct kvloft_store *store, uint64_t region);
-
 // Says which names are there, with their sizes and metadata. It reads no payload, and is no promise
 // that a later get will hit.
 //
@@ -510,6 +698,20 @@ kvloft_status kvloft_store_purge(const struct kvloft_store *store,
 kvloft_status kvloft_store_stats(const struct kvloft_store *store,
                                  uint32_t timeout_ms,
                                  struct kvloft_stats *out_stats);
+
+// Registers memory, so that segments and planes can name it and have their bounds checked. The id is
+// never 0.
+//
+// Threads: any. Borrows the memory, and its CUDA context, until it is unregistered, or until the store has
+// closed and its pools have ended.
+kvloft_status kvloft_store_register(const struct kvloft_store *store,
+                                    const struct kvloft_region *region,
+                                    uint64_t *out_id);
+
+// `KVLOFT_ERROR_BUSY` while a pool lies over the region, or an operation that names it has not retired.
+//
+// Threads: any. Once it succeeds, the memory is the caller's alone.
+kvloft_status kvloft_store_unregister(const struct kvloft_store *store, uint64_t region);
 
 // Sets aside `item->size` bytes for the item, to be written in place. `*out_reservation` is NULL when there
 // is nothing to write: the outcome is then done (the name is there already) or no room.
@@ -678,6 +880,143 @@ kvloft_status kvloft_lease_reject(const struct kvloft_cache *cache, kvloft_lease
 //
 // Threads: any. Ends `lease`.
 kvloft_status kvloft_lease_release(const struct kvloft_cache *cache, kvloft_lease lease);
+
+// Makes a pool of any layout, from at most 2,048 planes; `stride` is `sizeof(kvloft_plane)`. Planes may
+// interleave. Overlap, overflow, misalignment and a plane outside its region are refused. Two pools may
+// share memory, but a page of one is then not held against the other.
+//
+// Threads: any. Keeps the store open and the regions registered. End `*out_pool` with `kvloft_pool_free`.
+kvloft_status kvloft_pool_new(const struct kvloft_store *store,
+                              const struct kvloft_plane *planes,
+                              size_t n_planes,
+                              size_t stride,
+                              uint32_t n_pages,
+                              struct kvloft_pool **out_pool);
+
+// `kvloft_pool_new` for the common layouts.
+//
+// Threads: any. Keeps the store open and the regions registered. End `*out_pool` with `kvloft_pool_free`.
+kvloft_status kvloft_pool_from_shape(const struct kvloft_store *store,
+                                     const struct kvloft_shape *shape,
+                                     struct kvloft_pool **out_pool);
+
+// Frees the handle. The pool ends when its views are released and its operations have retired. A pool
+// over CUDA memory then frees pinned memory, for which the driver may wait until the device is idle.
+//
+// Threads: any, as the handle's only user. Takes `pool`.
+kvloft_status kvloft_pool_free(struct kvloft_pool *pool);
+
+// Holds all of the pages, or none with `KVLOFT_ERROR_BUSY`. `access` is a `KVLOFT_VIEW_*`.
+//
+// Threads: any. Keeps the pool, and no pointer. End `*out_view` with `kvloft_view_release`.
+kvloft_status kvloft_pool_view(const struct kvloft_pool *pool,
+                               const uint32_t *pages,
+                               size_t n_pages,
+                               uint32_t layer,
+                               uint32_t access,
+                               struct kvloft_view **out_view);
+
+// Lists a view's bytes in stored order, page after page; a contiguous view has one span. It writes the
+// first `capacity` spans, and `*out_count` says how many there are in all.
+//
+// Threads: any, several at once. The spans are good until the view is released.
+kvloft_status kvloft_view_spans(const struct kvloft_view *view,
+                                struct kvloft_span *out_spans,
+                                size_t capacity,
+                                size_t *out_count);
+
+// Lets go of the view's pages. Whatever uses its spans or descriptors must have finished.
+//
+// Threads: any, as the handle's only user. Takes `view`.
+kvloft_status kvloft_view_release(struct kvloft_view *view);
+
+// The regions to register with NIXL. Every descriptor of the pool lies inside one of them.
+//
+// Threads: any. The descriptors are good for the life of the pool.
+kvloft_status kvloft_nixl_regions(const struct kvloft_pool *pool,
+                                  uint32_t nixl_type,
+                                  struct kvloft_nixl_descriptor *out,
+                                  size_t capacity,
+                                  size_t *out_count);
+
+// A view's spans as descriptors.
+//
+// Threads: any, several at once. Hold the view until NIXL's transfer has ended.
+kvloft_status kvloft_nixl_descriptors(const struct kvloft_view *view,
+                                      uint32_t nixl_type,
+                                      struct kvloft_nixl_descriptor *out,
+                                      size_t capacity,
+                                      size_t *out_count);
+
+// Two lists that copy one view into a writable one of any layout: `out_from[i]` goes to `out_to[i]`, and
+// has the same length. Pools that mix memory types need a call for each pair of types; a pair that covers
+// none of the views' bytes is an error.
+//
+// Threads: any, as the only user of `to`. Hold both views until NIXL's transfer has ended.
+kvloft_status kvloft_nixl_pairs(const struct kvloft_view *from,
+                                uint32_t from_type,
+                                struct kvloft_view *to,
+                                uint32_t to_type,
+                                struct kvloft_nixl_descriptor *out_from,
+                                struct kvloft_nixl_descriptor *out_to,
+                                size_t capacity,
+                                size_t *out_count);
+
+// Stores the pages' blocks that are missing, heads first, and stops with no error when there is no room.
+// A page that is held for writing is `KVLOFT_ERROR_BUSY`.
+//
+// Threads: any. Holds the pages for reading, and borrows `out_result` and the event, until it returns or
+// until `*out_op` has retired. Keeps no other pointer.
+kvloft_status kvloft_cache_save(const struct kvloft_cache *cache,
+                                const struct kvloft_save_request *request,
+                                struct kvloft_transfer_result *out_result,
+                                struct kvloft_op **out_op);
+
+// Reads and verifies blocks into pages. Any failure is a shorter prefix: only the first `n_good` pages may
+// be used, and the others hold unspecified bytes. A damaged block is dropped, and is no error. A page that
+// anything holds is `KVLOFT_ERROR_BUSY`. With `out_layers`, which may be NULL, it goes layer by layer.
+//
+// Threads: any. Holds the pages for writing, and borrows `out_result` and the event, until it returns or
+// until `*out_op` has retired. The lease may be released at once. End `*out_layers` with
+// `kvloft_layers_free`.
+kvloft_status kvloft_cache_load(const struct kvloft_cache *cache,
+                                const struct kvloft_load_request *request,
+                                struct kvloft_transfer_result *out_result,
+                                struct kvloft_layers **out_layers,
+                                struct kvloft_op **out_op);
+
+// Sets `*out_ready` to 1 once a layer, and those before it, has arrived in every page, or to 0 when
+// `wait_ms` has passed. A wait of 0 polls. The signal is provisional: see `kvloft_layers`.
+//
+// Threads: any, several at once. Keeps no pointer.
+kvloft_status kvloft_layers_wait(const struct kvloft_layers *layers,
+                                 uint32_t layer,
+                                 uint32_t wait_ms,
+                                 uint32_t *out_ready);
+
+// Makes later work in `stream`, a `CUstream` or `cudaStream_t`, wait on the device for a layer and those
+// before it. That is possible once the layer's copies are enqueued. Until then `*out_ready` is 0 and the
+// stream is untouched, so ask again. With a `wait_ms` of 0 the host never blocks. The signal is
+// provisional: see `kvloft_layers`.
+//
+// Threads: any, several at once. Keeps no pointer.
+kvloft_status kvloft_layers_wait_stream(const struct kvloft_layers *layers,
+                                        uint32_t layer,
+                                        void *stream,
+                                        uint32_t wait_ms,
+                                        uint32_t *out_ready);
+
+// The load goes on, and streams that wait for it still do.
+//
+// Threads: any, as the handle's only user. Takes `layers`.
+kvloft_status kvloft_layers_free(struct kvloft_layers *layers);
+
+// Copies pages between any two layouts and memory types. If it fails, the destination pages hold
+// unspecified bytes.
+//
+// Threads: any. Holds the sources for reading and the destinations for writing, and borrows the event,
+// until it returns or until `*out_op` has retired. Keeps no other pointer.
+kvloft_status kvloft_pool_copy(const struct kvloft_copy_request *request, struct kvloft_op **out_op);
 
 #ifdef __cplusplus
 }  // extern "C"

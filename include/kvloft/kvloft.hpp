@@ -4,6 +4,7 @@
 
 #include "cpp/cache.hpp"
 #include "cpp/core.hpp"
+#include "cpp/pool.hpp"
 #include "cpp/store.hpp"
 
 #endif  // KVLOFT_HPP

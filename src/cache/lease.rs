@@ -54,6 +54,10 @@ impl Lease {
             .ok_or_else(|| error!(Invalid, "part is {index}, and the lease has {}", self.parts()))
     }
 
+    pub(super) fn pinned(&self, index: usize) -> Result<&Arc<Pinned>> {
+        self.part(index).map(|part| &part.pinned)
+    }
+
     /// A part's verified bytes. `None` if it is damaged: the engine resumes before it.
     pub fn borrow(&self, index: usize, control: &Control) -> Result<Option<Borrow>> {
         let part = self.part(index)?;

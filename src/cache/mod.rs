@@ -2,12 +2,14 @@
 
 mod lease;
 mod sequence;
+mod transfer;
 
 use std::sync::Arc;
 
 pub use lease::Lease;
 use lease::Leases;
 pub use sequence::Sequence;
+pub use transfer::{Load, Save, Saved};
 
 use crate::{
     ErrorKind, Result,

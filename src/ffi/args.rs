@@ -47,6 +47,34 @@ pub(super) unsafe fn output<'a, T>(place: *mut T, name: &str) -> Result<&'a mut 
     Ok(unsafe { &mut *place.cast() })
 }
 
+/// A caller's array for results, which takes as many as fit.
+pub(super) struct Listing<'a, T>(&'a mut [MaybeUninit<T>]);
+
+impl<T> Listing<'_, T> {
+    pub(super) unsafe fn new(first: *mut T, capacity: usize, name: &str) -> Result<Self> {
+        if capacity == 0 {
+            return Ok(Self(&mut []));
+        }
+        check_array(first, capacity, size_of::<T>(), name)?;
+        // SAFETY: as `array`.
+        Ok(Self(unsafe { slice::from_raw_parts_mut(first.cast(), capacity) }))
+    }
+
+    pub(super) fn set(&mut self, index: usize, value: T) {
+        self.0.get_mut(index).map(|place| place.write(value));
+    }
+
+    /// Gives the count of all the values.
+    pub(super) fn fill(mut self, values: impl Iterator<Item = T>) -> usize {
+        let mut count = 0;
+        for value in values {
+            self.set(count, value);
+            count += 1;
+        }
+        count
+    }
+}
+
 /// Where a new handle goes. It is NULL until the call succeeds.
 pub(super) unsafe fn new_handle<'a, T>(place: *mut *mut T, name: &str) -> Result<&'a mut *mut T> {
     // SAFETY: as `output`.

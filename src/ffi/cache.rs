@@ -152,7 +152,7 @@ pub const KVLOFT_VARIANT_CLEAN: u32 = 0;
 /// State that has passed through a lossy encoding. A match never gives it.
 pub const KVLOFT_VARIANT_TAINTED: u32 = 1;
 
-fn address(space: u32, shard: u32, variant: u32) -> Result<Address> {
+pub(super) fn address(space: u32, shard: u32, variant: u32) -> Result<Address> {
     let variant = match variant {
         KVLOFT_VARIANT_CLEAN => Variant::Clean,
         KVLOFT_VARIANT_TAINTED => Variant::Tainted,

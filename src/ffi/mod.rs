@@ -19,6 +19,8 @@ mod item;
 
 mod store;
 
+mod region;
+
 mod object;
 
 mod digest;
@@ -28,3 +30,11 @@ mod cache;
 mod sequence;
 
 mod lease;
+
+mod pool;
+
+mod view;
+
+mod nixl;
+
+mod transfer;

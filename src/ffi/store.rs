@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_void};
 
 use super::{
-    args::{Growable, Reply, array, check_bytes, new_handle, options, output, request, text},
+    args::{Growable, Reply, array, new_handle, options, output, request, text},
     handle::{self, Handle},
     item::{Items, kvloft_item},
     op::{Launch, kvloft_op, timeout},
@@ -80,55 +80,6 @@ pub unsafe extern "C" fn kvloft_store_close(store: *mut kvloft_store, timeout_ms
         let store = unsafe { handle::take(store) }?;
         store.map_or(Ok(()), |store| store.drain(&store.control(timeout(timeout_ms))))
     })
-}
-
-/// Memory to register.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct kvloft_region {
-    pub struct_size: u32,
-    /// Must be 0, which is host memory.
-    pub memory_type: u32,
-    pub data: *mut c_void,
-    pub size: u64,
-}
-
-// SAFETY: integers and pointers only, with no padding.
-unsafe impl Growable for kvloft_region {}
-
-/// Registers memory, so that segments can name it and have their bounds checked. The id is never 0.
-///
-/// Threads: any. Borrows the memory until it is unregistered or the store has closed.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn kvloft_store_register(
-    store: *const kvloft_store,
-    region: *const kvloft_region,
-    out_id: *mut u64,
-) -> kvloft_status {
-    boundary(|| {
-        // SAFETY: the header's pointer rules.
-        let (store, region, out_id) =
-            unsafe { (handle::shared(store)?, request(region, "region")?, output(out_id, "out_id")?) };
-        ensure!(
-            region.memory_type == 0,
-            Unsupported,
-            "memory_type is {}, and this version takes 0",
-            region.memory_type
-        );
-        check_bytes(region.data.cast(), region.size as usize, "the region's data")?;
-        let start = region.data.expose_provenance();
-        out_id.write(store.regions().register(start..start + region.size as usize)?);
-        Ok(())
-    })
-}
-
-/// `KVLOFT_ERROR_BUSY` while an operation that names the region has not retired.
-///
-/// Threads: any. Once it succeeds, the memory is the caller's alone.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn kvloft_store_unregister(store: *const kvloft_store, region: u64) -> kvloft_status {
-    // SAFETY: the header's pointer rules.
-    boundary(|| unsafe { handle::shared(store) }?.regions().unregister(region))
 }
 
 /// Safety: the header's pointer rules.

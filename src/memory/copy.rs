@@ -6,7 +6,9 @@
 use std::{
     fs::File,
     io::{ErrorKind::UnexpectedEof, IoSlice, IoSliceMut},
+    mem::MaybeUninit,
     ops::Range,
+    ptr,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -29,11 +31,49 @@ use crate::{
 };
 
 /// Part of the stored format. A stripe fits in L2, so checking it after a read costs no memory traffic.
-const STRIPE_BYTES: u64 = 128 << 10;
+pub(super) const STRIPE_BYTES: u64 = 128 << 10;
 /// Another thread pays off for this many bytes each.
 const BYTES_PER_THREAD: u64 = 512 << 10;
 /// A smaller object is likely to be used from the cache, and does little harm there.
 const STREAM_FROM_BYTES: u64 = 32 << 10;
+/// Short runs are packed this many bytes at a time, which stay in L1.
+const PACKED_BYTES: u64 = 8 << 10;
+
+/// Where an object can be read from.
+pub enum Source<'a> {
+    Memory(Segments<'a>),
+    File(&'a File, Runs),
+}
+
+impl Source<'_> {
+    pub(crate) fn len(&self) -> u64 {
+        match self {
+            Self::Memory(bytes) => bytes.len(),
+            Self::File(_, runs) => runs.len(),
+        }
+    }
+
+    /// Reads a stripe into `to`, which holds the object from `origin` on. Gives its share of the checksum.
+    ///
+    /// Safety: no other thread uses the stripe's place in `to`.
+    pub(super) unsafe fn read_stripe(
+        &self,
+        index: u64,
+        to: &Segments<'_>,
+        origin: u64,
+        control: &Control,
+    ) -> Result<u64> {
+        assert!(to.is_writable());
+        hash_stripe(self.len(), index, control, |stripe, crc| match self {
+            Self::File(file, from) => read_checked(crc, file, from, stripe, to, origin),
+            Self::Memory(from) => {
+                // SAFETY: by this function's contract.
+                unsafe { copy_range(crc, from, stripe, to, origin) };
+                Ok(())
+            }
+        })
+    }
+}
 
 pub struct Copier {
     helpers: Workers,
@@ -42,11 +82,11 @@ pub struct Copier {
 impl Copier {
     /// `threads` counts the caller's.
     pub fn new(threads: usize) -> Self {
-        Self { helpers: Workers::new("kvloft-copy", threads - 1) }
+        Self { helpers: Workers::new("kvloft-copy", threads.saturating_sub(1)) }
     }
 
     /// Runs a job on a helper thread, if there is one to spare.
-    pub fn offer(&self, job: impl FnOnce() + Send + 'static) {
+    pub(crate) fn offer(&self, job: impl FnOnce() + Send + 'static) {
         self.helpers.offer(job);
     }
 
@@ -59,29 +99,32 @@ impl Copier {
 
     pub fn copy(&self, from: &Segments<'_>, to: &mut Segments<'_>, control: &Control) -> Result<u64> {
         assert!(to.is_writable() && from.len() == to.len());
-        let streams = from.len() >= STREAM_FROM_BYTES;
         self.each_stripe(from.len(), control, |stripe, crc| {
-            for (range, target) in to.pieces(stripe) {
-                for (piece, source) in from.pieces(range.clone()) {
-                    // SAFETY: both lists are on loan, and the piece lies within `target`. If another
-                    // process reuses shared pages meanwhile, the caller discards what was read.
-                    unsafe {
-                        let target = target.cast::<u8>().add((piece.start - range.start) as usize);
-                        if streams { crc.stream(source, target) } else { crc.copy(source, target) }
-                    }
-                }
-            }
-            if streams {
-                finish_streaming();
-            }
+            // SAFETY: the destination is writable, and each stripe belongs to one thread.
+            unsafe { copy_range(crc, from, stripe, to, 0) };
             Ok(())
         })
     }
 
-    pub fn write_file(&self, from: &Segments<'_>, file: &File, to: &Runs, control: &Control) -> Result<u64> {
+    pub(crate) fn write_file(
+        &self,
+        from: &Segments<'_>,
+        file: &File,
+        to: &Runs,
+        control: &Control,
+    ) -> Result<u64> {
         self.each_stripe(from.len(), control, |stripe, crc| {
-            add_range(crc, from, stripe.clone());
+            let mut scratch = Vec::new();
+            if from.has_short_runs(stripe.clone()) {
+                scratch.resize((stripe.end - stripe.start) as usize, 0);
+                // SAFETY: the scratch buffer has the stripe's size.
+                unsafe { from.gather(stripe.clone(), scratch.as_mut_ptr()) };
+            }
+            let packed = Segments::from(&scratch[..]);
+            let (from, origin) = if packed.is_empty() { (from, 0) } else { (&packed, stripe.start) };
+            add_range(crc, from, shifted(&stripe, origin));
             to.pieces(stripe).try_for_each(|(range, offset)| {
+                let range = shifted(&range, origin);
                 // SAFETY: the list is on loan.
                 let pieces = from.pieces(range).map(|(_, piece)| IoSlice::new(unsafe { &*piece }));
                 sys::file::write_all_at(file, &mut pieces.collect::<SmallVec<[_; 2]>>(), offset)
@@ -90,7 +133,7 @@ impl Copier {
         })
     }
 
-    pub fn read_file(
+    pub(crate) fn read_file(
         &self,
         file: &File,
         from: &Runs,
@@ -98,20 +141,13 @@ impl Copier {
         control: &Control,
     ) -> Result<u64> {
         assert!(to.is_writable() && from.len() == to.len());
-        self.each_stripe(to.len(), control, |stripe, crc| {
-            read_range(file, from, stripe.clone(), to, 0)?;
-            add_range(crc, to, stripe);
-            Ok(())
-        })
+        self.each_stripe(to.len(), control, |stripe, crc| read_checked(crc, file, from, stripe, to, 0))
     }
 
-    pub fn checksum_file(&self, file: &File, from: &Runs, control: &Control) -> Result<u64> {
+    pub(crate) fn checksum_file(&self, file: &File, from: &Runs, control: &Control) -> Result<u64> {
         self.each_stripe(from.len(), control, |stripe, crc| {
             let mut scratch = vec![0; (stripe.end - stripe.start) as usize];
-            let scratch = Segments::from(&mut scratch[..]);
-            read_range(file, from, stripe.clone(), &scratch, stripe.start)?;
-            add_range(crc, &scratch, 0..scratch.len());
-            Ok(())
+            read_checked(crc, file, from, stripe.clone(), &Segments::from(&mut scratch[..]), stripe.start)
         })
     }
 
@@ -121,15 +157,20 @@ impl Copier {
         control: &Control,
         work: impl Fn(Range<u64>, &mut Crc) -> Result<()> + Sync,
     ) -> Result<u64> {
-        let stripes = len.div_ceil(STRIPE_BYTES);
-        let run = |index: u64| {
-            control.check()?;
-            let stripe = index * STRIPE_BYTES..len.min((index + 1) * STRIPE_BYTES);
-            let mut crc = Crc::new();
-            work(stripe.clone(), &mut crc)?;
-            control.add_progress(stripe.end - stripe.start);
-            Ok(xxh3_64_with_seed(&crc.finish().to_le_bytes(), index))
+        self.sum(len.div_ceil(STRIPE_BYTES), len, |index| hash_stripe(len, index, control, &work))
+    }
+
+    /// Shares out tasks that each move about `task_bytes`.
+    pub(super) fn for_each(&self, tasks: u64, task_bytes: u64, work: impl Fn(u64) + Sync) -> Result<()> {
+        let run = |index| {
+            work(index);
+            Ok(0)
         };
+        self.sum(tasks, tasks * task_bytes, run).map(drop)
+    }
+
+    /// Adds up what `run` gives for each of the stripes, which have `len` bytes in all.
+    fn sum(&self, stripes: u64, len: u64, run: impl Fn(u64) -> Result<u64> + Sync) -> Result<u64> {
         let helpers = self.helpers.max_threads().min((len / BYTES_PER_THREAD).saturating_sub(1) as usize);
         if helpers == 0 {
             return (0..stripes).try_fold(0u64, |sum, index| Ok(sum.wrapping_add(run(index)?)));
@@ -187,6 +228,78 @@ impl Copier {
     }
 }
 
+fn hash_stripe(
+    len: u64,
+    index: u64,
+    control: &Control,
+    work: impl FnOnce(Range<u64>, &mut Crc) -> Result<()>,
+) -> Result<u64> {
+    control.check()?;
+    let stripe = index * STRIPE_BYTES..len.min((index + 1) * STRIPE_BYTES);
+    let mut crc = Crc::new();
+    work(stripe.clone(), &mut crc)?;
+    control.add_progress(stripe.end - stripe.start);
+    Ok(xxh3_64_with_seed(&crc.finish().to_le_bytes(), index))
+}
+
+fn shifted(range: &Range<u64>, origin: u64) -> Range<u64> {
+    range.start - origin..range.end - origin
+}
+
+/// Copies a range of an object into `to`, which holds the object from `origin` on.
+///
+/// Safety: `to` is writable, and no other thread uses that part of it.
+unsafe fn copy_range(crc: &mut Crc, from: &Segments<'_>, range: Range<u64>, to: &Segments<'_>, origin: u64) {
+    let streams = from.len() >= STREAM_FROM_BYTES;
+    if from.has_short_runs(range.clone()) || to.has_short_runs(shifted(&range, origin)) {
+        let mut packed = MaybeUninit::<[u8; PACKED_BYTES as usize]>::uninit();
+        for start in range.clone().step_by(PACKED_BYTES as usize) {
+            let (step, packed) = (start..range.end.min(start + PACKED_BYTES), packed.as_mut_ptr().cast());
+            // SAFETY: the step fits the buffer, and is gathered into it before it is read.
+            unsafe {
+                from.gather(step.clone(), packed);
+                crc.add(ptr::slice_from_raw_parts(packed, (step.end - start) as usize));
+                to.scatter(shifted(&step, origin), packed, streams);
+            }
+        }
+    } else {
+        for (range, target) in to.pieces(shifted(&range, origin)) {
+            let start = range.start + origin;
+            for (piece, source) in from.pieces(start..range.end + origin) {
+                // SAFETY: both lists are on loan, and the piece lies within `target`. If another
+                // process reuses shared pages meanwhile, the caller discards what was read.
+                unsafe {
+                    let target = target.cast::<u8>().add((piece.start - start) as usize);
+                    if streams { crc.stream(source, target) } else { crc.copy(source, target) }
+                }
+            }
+        }
+    }
+    if streams {
+        finish_streaming();
+    }
+}
+
+/// As `read_range`, and adds what was read to the checksum.
+fn read_checked(
+    crc: &mut Crc,
+    file: &File,
+    from: &Runs,
+    range: Range<u64>,
+    to: &Segments<'_>,
+    origin: u64,
+) -> Result<()> {
+    let place = shifted(&range, origin);
+    if !to.has_short_runs(place.clone()) {
+        return read_range(file, from, range, to, origin).map(|()| add_range(crc, to, place));
+    }
+    let mut scratch = vec![0; (range.end - range.start) as usize];
+    read_checked(crc, file, from, range.clone(), &Segments::from(&mut scratch[..]), range.start)?;
+    // SAFETY: the scratch buffer has the range's size, and each stripe belongs to one thread.
+    unsafe { to.scatter(place, scratch.as_mut_ptr(), false) };
+    Ok(())
+}
+
 fn add_range(crc: &mut Crc, bytes: &Segments<'_>, range: Range<u64>) {
     for (_, piece) in bytes.pieces(range) {
         // SAFETY: the list is on loan.
@@ -197,7 +310,7 @@ fn add_range(crc: &mut Crc, bytes: &Segments<'_>, range: Range<u64>) {
 /// Reads a range of an object into `to`, which is writable and holds the object from `origin` on.
 fn read_range(file: &File, from: &Runs, range: Range<u64>, to: &Segments<'_>, origin: u64) -> Result<()> {
     from.pieces(range).try_for_each(|(range, offset)| {
-        let pieces = to.pieces(range.start - origin..range.end - origin);
+        let pieces = to.pieces(shifted(&range, origin));
         // SAFETY: the list is on loan, and each stripe belongs to one thread.
         let pieces = pieces.map(|(_, piece)| IoSliceMut::new(unsafe { &mut *piece }));
         sys::file::read_all_at(file, &mut pieces.collect::<SmallVec<[_; 2]>>(), offset).map_err(|cause| {

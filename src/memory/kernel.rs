@@ -7,7 +7,7 @@ use std::ptr;
 
 use crc_fast::{CrcAlgorithm, Digest};
 
-const LINE_BYTES: usize = 64;
+pub const LINE_BYTES: usize = 64;
 /// Every kernel's step divides this.
 const FOLD_BYTES: usize = 256;
 /// Below this, a kernel's start and finish cost more than it saves.

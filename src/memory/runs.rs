@@ -30,6 +30,12 @@ impl Runs {
         }
     }
 
+    /// How many runs end within a range of the object.
+    pub fn ends_within(&self, range: Range<u64>) -> u64 {
+        let before = |at| self.0.partition_point(|run| run.end <= at);
+        (before(range.end) - before(range.start)) as u64
+    }
+
     /// Cuts a range of the object at the runs' ends, and gives each piece with its first address.
     pub fn pieces(&self, range: Range<u64>) -> impl Iterator<Item = (Range<u64>, u64)> {
         let mut start = range.start;

@@ -5,7 +5,7 @@ use std::{
     io::{self, ErrorKind, IoSlice, IoSliceMut},
     ops::Range,
     os::{
-        fd::{AsFd, AsRawFd},
+        fd::{AsFd, AsRawFd, FromRawFd, RawFd},
         unix::fs::{MetadataExt, OpenOptionsExt},
     },
     path::Path,
@@ -111,6 +111,21 @@ pub fn is_byte_locked(file: impl AsFd, offset: u64) -> io::Result<bool> {
 /// Opens for reading without waiting, as a FIFO would make us.
 pub fn open_to_read(path: &Path) -> io::Result<File> {
     File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)
+}
+
+/// A descriptor of our own for a file that the caller has open.
+pub fn duplicate(descriptor: RawFd) -> io::Result<File> {
+    // SAFETY: no memory is passed, and the new descriptor has no other owner.
+    match unsafe { libc::fcntl(descriptor, libc::F_DUPFD_CLOEXEC, 0) } {
+        -1 => Err(io::Error::last_os_error()),
+        // SAFETY: as above.
+        own => Ok(unsafe { File::from_raw_fd(own) }),
+    }
+}
+
+/// Linux ignores the offset of a write to such a file.
+pub fn appends(file: &File) -> io::Result<bool> {
+    Ok(rustix::fs::fcntl_getfl(file)?.contains(rustix::fs::OFlags::APPEND))
 }
 
 /// What the kernel changes whenever a file's contents do. No call can set `changed` back.

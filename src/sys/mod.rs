@@ -1,5 +1,6 @@
 //! Every system call that the standard library does not make for us. Linux only.
 
+pub mod cuda;
 pub mod directory;
 pub mod file;
 pub mod fork;

@@ -12,7 +12,7 @@ use std::{
 use super::pages::Extent;
 use crate::{
     Error, Result,
-    memory::{Copier, Runs, Segments},
+    memory::{Copier, Runs, Segments, Source},
     op::Control,
     sys::map::{self, Access, HUGE_PAGE_BYTES, Mapping},
 };
@@ -129,6 +129,13 @@ impl Arena {
         match &self.mapped {
             Some(mapped) => self.copier.copy(&from.segments(&mapped.readable), to, control),
             None => self.copier.read_file(&self.file, &from.runs(), to, control),
+        }
+    }
+
+    pub fn source(&self, place: Place<'_>) -> Source<'_> {
+        match &self.mapped {
+            Some(mapped) => Source::Memory(place.segments(&mapped.readable)),
+            None => Source::File(&self.file, place.runs()),
         }
     }
 

@@ -12,6 +12,7 @@ use super::{
 use crate::{
     Result,
     error::ensure,
+    memory::Source,
     op::Control,
     store::{Metadata, Outcome},
     sys::map::Access,
@@ -51,8 +52,17 @@ impl Pinned {
             true => arena.read(self.place(), &mut window.bytes_mut().into(), control),
             false => arena.copier.checksum(&window.bytes().into(), control),
         };
-        let is_good = self.local.judge_read(&self.found, checksum)? == Outcome::Done;
-        Ok(is_good.then_some(Borrow { window, pinned: self }))
+        Ok(self.judge(checksum)?.then_some(Borrow { window, pinned: self }))
+    }
+
+    /// The bytes, unverified: whoever reads them passes their checksum to `judge`.
+    pub fn source(&self) -> Source<'_> {
+        self.local.arena.source(self.place())
+    }
+
+    /// Whether what was read is the object. A damaged object is dropped.
+    pub fn judge(&self, checksum: Result<u64>) -> Result<bool> {
+        Ok(self.local.judge_read(&self.found, checksum)? == Outcome::Done)
     }
 
     /// Removes the object from the store. Those who hold it keep their bytes.

@@ -1,0 +1,11 @@
+# Defines the target cuda_driver where this machine has both cuda.h and an installed driver.
+find_package(CUDAToolkit QUIET)
+find_path(CUDA_HEADER_DIR cuda.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+find_library(CUDA_DRIVER libcuda.so.1 HINTS ENV LD_LIBRARY_PATH)
+if(CUDA_HEADER_DIR AND CUDA_DRIVER)
+  add_library(cuda_driver INTERFACE)
+  target_include_directories(cuda_driver SYSTEM INTERFACE "${CUDA_HEADER_DIR}")
+  target_include_directories(cuda_driver INTERFACE "${CMAKE_CURRENT_LIST_DIR}")
+  target_compile_definitions(cuda_driver INTERFACE WITH_CUDA)
+  target_link_libraries(cuda_driver INTERFACE "${CUDA_DRIVER}")
+endif()

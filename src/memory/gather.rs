@@ -1,0 +1,94 @@
+//! Packs and unpacks rows of short runs, where a call to `memcpy` would cost more than the bytes.
+
+use std::ptr;
+
+use super::{kernel::LINE_BYTES, layout::Row};
+
+/// Scattered runs defeat the processor's own prefetcher, so this many are asked for ahead.
+const RUNS_AHEAD: usize = 16;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Direction {
+    /// From a row's runs to packed bytes.
+    Gather = 0,
+    Scatter = 1,
+}
+
+/// Calls `work` with each run's address and that of its packed bytes.
+#[inline(always)]
+fn each_run(row: Row, run_bytes: usize, packed: *mut u8, work: impl Fn(*mut u8, *mut u8)) {
+    let first = ptr::with_exposed_provenance_mut::<u8>(row.address as usize);
+    for index in 0..row.count as usize {
+        work(first.wrapping_add(index * row.stride as usize), packed.wrapping_add(index * run_bytes));
+    }
+}
+
+/// With a constant `run_bytes` the copy becomes a few moves.
+#[inline(always)]
+unsafe fn move_runs(row: Row, run_bytes: usize, packed: *mut u8, direction: Direction) {
+    let ahead = RUNS_AHEAD.wrapping_mul(row.stride as usize);
+    let is_long = row.count as usize > RUNS_AHEAD;
+    each_run(row, run_bytes, packed, |run, packed| {
+        if is_long {
+            arch::prefetch(run.wrapping_add(ahead));
+        }
+        let (from, to) = if direction == Direction::Gather { (run, packed) } else { (packed, run) };
+        // SAFETY: by `move_row`'s contract.
+        unsafe { ptr::copy_nonoverlapping(from, to, run_bytes) };
+    });
+}
+
+/// Safety: the row is host memory, `packed` has as many bytes, the two do not overlap, and the
+/// destination is writable.
+pub unsafe fn move_row(row: Row, packed: *mut u8, direction: Direction) {
+    macro_rules! by_size {
+        ($($size:literal)*) => {
+            match row.run_bytes {
+                $($size => move_runs(row, $size, packed, direction),)*
+                size => move_runs(row, size as usize, packed, direction),
+            }
+        };
+    }
+    // SAFETY: by this function's contract.
+    unsafe { by_size!(1 2 4 8 16 32 64 128 256) }
+}
+
+/// Scatters, past the cache if the runs are whole lines. Call `finish_streaming` before others read.
+///
+/// Safety: as `move_row`.
+pub unsafe fn stream_row(row: Row, packed: *mut u8) {
+    if (row.address | row.stride | row.run_bytes).is_multiple_of(LINE_BYTES as u64) {
+        let size = row.run_bytes as usize;
+        // SAFETY: by this function's contract, and each run is whole aligned lines.
+        each_run(row, size, packed, |run, packed| unsafe { arch::stream(packed, run, size) });
+    } else {
+        // SAFETY: by this function's contract.
+        unsafe { move_row(row, packed, Direction::Scatter) };
+    }
+}
+
+/// SSE2 is on every x86-64 processor, so it can be inlined, and it is as fast as memory.
+#[cfg(target_arch = "x86_64")]
+mod arch {
+    use std::arch::x86_64::{_MM_HINT_T0, _mm_loadu_si128, _mm_prefetch, _mm_stream_si128};
+
+    pub fn prefetch(address: *const u8) {
+        // SAFETY: a prefetch never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) };
+    }
+
+    /// Safety: as `copy_nonoverlapping`, of whole lines to an aligned destination.
+    pub unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
+        for offset in (0..len).step_by(16) {
+            // SAFETY: by this function's contract.
+            unsafe { _mm_stream_si128(to.add(offset).cast(), _mm_loadu_si128(from.add(offset).cast())) };
+        }
+    }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+mod arch {
+    pub use std::ptr::copy_nonoverlapping as stream;
+
+    pub fn prefetch(_: *const u8) {}
+}
