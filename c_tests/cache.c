@@ -1,4 +1,5 @@
 // The prefix cache over a store: matching, leases, isolation, shards and checkpoints.
+// tests/remote runs it on the servers too.
 #include "harness.h"
 
 enum { BLOCK = 4, TOKENS = 4 * BLOCK, BYTES = 5000 };
@@ -109,23 +110,28 @@ static void a_chain_matches_to_its_first_gap(kvloft_cache *cache, kvloft_sequenc
     CHECK(blocks_matched(cache, TOKENS, plain) == 3 && blocks_matched(cache, 0, plain) == 0);
 }
 
-static void a_lease_pins_lends_and_rejects(kvloft_cache *cache, kvloft_sequence *sequence) {
+static void a_lease_lends_and_rejects(kvloft_cache *cache, kvloft_sequence *sequence) {
     kvloft_match_result found = acquire(cache, sequence, 0);
     kvloft_borrow *borrow;
-    CHECK(found.n_parts == 4 && evict(cache, sequence, 3).outcome == KVLOFT_EVICT_PINNED);
+    CHECK(found.n_parts == 4);
     for (size_t part = 0; part < 4; part++) CHECK(part_holds(cache, found.lease, part, part * 10));
     FAILS(kvloft_lease_borrow(cache, found.lease, 4, 0, &borrow), INVALID, "part is 4");
     OK(kvloft_lease_reject(cache, found.lease, 2));
     CHECK(match(cache, sequence).n_tokens == 2 * BLOCK && publish(cache, sequence, 2, 0) == KVLOFT_PUBLISH_STORED);
-
-    kvloft_lease other = acquire(cache, sequence, 0).lease;
     OK(kvloft_lease_release(cache, found.lease));
-    FAILS(kvloft_lease_release(cache, found.lease), STALE, "released already");
-    CHECK(evict(cache, sequence, 3).outcome == KVLOFT_EVICT_PINNED);
-    OK(kvloft_lease_release(cache, other));
+
     kvloft_evict_result gone = evict(cache, sequence, 3);
     CHECK(gone.outcome == KVLOFT_EVICT_DONE && gone.objects == 1 && gone.bytes == BYTES);
     CHECK(evict(cache, sequence, 3).outcome == KVLOFT_EVICT_MISSING);
+}
+
+static void a_lease_pins(kvloft_cache *cache, kvloft_sequence *sequence) {
+    const kvloft_lease first = acquire(cache, sequence, 0).lease, second = acquire(cache, sequence, 0).lease;
+    OK(kvloft_lease_release(cache, first));
+    FAILS(kvloft_lease_release(cache, first), STALE, "released already");
+    CHECK(evict(cache, sequence, 2).outcome == KVLOFT_EVICT_PINNED);
+    OK(kvloft_lease_release(cache, second));
+    CHECK(evict(cache, sequence, 2).outcome == KVLOFT_EVICT_DONE);
 }
 
 static void state_stays_in_its_scope(kvloft_store *store) {
@@ -193,12 +199,19 @@ static void with_cache(kvloft_cache *cache, void (*test)(kvloft_cache *, kvloft_
 
 int main(int argc, char **argv) {
     for (int arg = 1; arg < argc; arg++) {
-        kvloft_store *store = connect_to(argv[arg], "kv?size=16MiB");
+        kvloft_store *store = connect_to_argument(argv[arg]);
+        purge_prefix(store, "");
         with_cache(open_cache(store, "w", KVLOFT_SPACE_BLOCKS, 0), a_chain_matches_to_its_first_gap);
-        with_cache(open_cache(store, "w", KVLOFT_SPACE_BLOCKS, 0), a_lease_pins_lends_and_rejects);
-        with_cache(open_cache(store, "w", KVLOFT_SPACE_BLOCKS, 2), a_block_needs_every_shard);
+        OK(kvloft_store_flush(store, 0));
+        with_cache(open_cache(store, "w", KVLOFT_SPACE_BLOCKS, 0), a_lease_lends_and_rejects);
+        // A server has no pins or groups, and a write behind holds a pin of its own.
+        if (stats_of(store).n_tiers == 1 && stats_of(store).budget_bytes > 0) {
+            with_cache(open_cache(store, "w", KVLOFT_SPACE_BLOCKS, 0), a_lease_pins);
+            with_cache(open_cache(store, "w", KVLOFT_SPACE_BLOCKS, 2), a_block_needs_every_shard);
+        }
         with_cache(open_cache(store, "w", KVLOFT_SPACE_CHECKPOINTS, 0), the_last_checkpoint_is_the_match);
         state_stays_in_its_scope(store);
+        OK(kvloft_store_flush(store, 0));
         CHECK(stats_of(store).pinned_bytes == 0);
         OK(kvloft_store_close(store, 0));
     }

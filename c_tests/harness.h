@@ -70,8 +70,17 @@ static inline double now_ms(void) {
 static inline kvloft_store *connect_to(const char *directory, const char *rest) {
     char url[4096];
     kvloft_store *store;
-    snprintf(url, sizeof url, "%s/%s", directory, rest);
+    CHECK(snprintf(url, sizeof url, "%s/%s", directory, rest) < (int)sizeof url);
     OK(kvloft_store_connect(url, NULL, &store));
+    return store;
+}
+
+// For the programs that run on every back end: an argument is a URL with options or a scheme, or else a
+// directory to make a store in.
+static inline kvloft_store *connect_to_argument(const char *argument) {
+    kvloft_store *store;
+    if (!strpbrk(argument, "?:")) return connect_to(argument, "kv?size=16MiB");
+    OK(kvloft_store_connect(argument, NULL, &store));
     return store;
 }
 
@@ -107,12 +116,14 @@ static inline bool exists(kvloft_store *store, const char *name) {
     return item.outcome == KVLOFT_ITEM_DONE;
 }
 
-static inline kvloft_stats stats_of(kvloft_store *store) {
+static inline kvloft_stats tier_stats(kvloft_store *store, uint32_t tier) {
     kvloft_stats stats;
     stats.struct_size = sizeof stats;
-    OK(kvloft_store_stats(store, 0, &stats));
+    OK(kvloft_store_stats(store, tier, 0, &stats));
     return stats;
 }
+
+static inline kvloft_stats stats_of(kvloft_store *store) { return tier_stats(store, 0); }
 
 static inline uint64_t purge_prefix(kvloft_store *store, const char *prefix) {
     kvloft_purge_request request;

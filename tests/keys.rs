@@ -59,7 +59,12 @@ fn names_in_a_store(scope: &Scope<'_>) -> Vec<String> {
         let request = Publish { block, address: Address::default(), priority: 0, contents };
         cache.publish(&sequence, request, &store.control(None)).unwrap();
     }
-    store.list().map(|object| String::from_utf8(object.name).unwrap()).collect()
+    store
+        .list(0, &store.control(None))
+        .unwrap()
+        .into_iter()
+        .map(|object| String::from_utf8(object.name).unwrap())
+        .collect()
 }
 
 #[test]

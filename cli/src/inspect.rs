@@ -5,7 +5,12 @@ use std::{ffi::OsString, io::Write};
 use anyhow::Result;
 use bytesize::ByteSize;
 use clap::Args;
-use kvloft::key::{IdentityDigest, Name, Selector, Tenant};
+use kvloft::{
+    ErrorKind,
+    key::{IdentityDigest, Name, Selector, Tenant},
+    op::Control,
+    store::Store,
+};
 use serde_json::json;
 
 use crate::{Target, Verdict};
@@ -17,6 +22,30 @@ struct Report {
     /// Print one JSON object a line
     #[arg(long)]
     json: bool,
+}
+
+impl Report {
+    /// Gives `show` each tier's findings. In a stack, a tier that cannot give any is named and passed over.
+    fn each_tier<T, Out: Write>(
+        &self,
+        out: &mut Out,
+        examine: impl Fn(&Store, usize, &Control) -> kvloft::Result<T>,
+        mut show: impl FnMut(&mut Out, usize, T) -> Result<()>,
+    ) -> Result<()> {
+        let (store, control) = (self.target.connect(false)?, self.target.patient());
+        for tier in 0..store.tiers() {
+            if store.tiers() > 1 && !self.json {
+                writeln!(out, "tier {tier}:")?;
+            }
+            match examine(&store, tier, &control) {
+                Err(error) if error.kind() == ErrorKind::Unsupported && store.tiers() > 1 => {
+                    eprintln!("kvloft: {error}")
+                }
+                findings => show(out, tier, findings?)?,
+            }
+        }
+        Ok(())
+    }
 }
 
 #[derive(Args)]
@@ -52,25 +81,28 @@ pub struct Ls {
 
 impl Ls {
     pub fn run(self, out: &mut impl Write) -> Result<Verdict> {
-        let selector = self.conditions.selector()?;
-        let (store, matches) = (self.report.target.connect(false)?, selector.matcher());
-        let mut objects: Vec<_> = store.list().filter(|object| matches(&object.name)).collect();
-        objects.sort_unstable_by(|a, b| a.name.cmp(&b.name));
-        for object in objects {
-            if self.report.json {
-                let line = json!({
-                    "name": String::from_utf8_lossy(&object.name),
-                    "size": object.size,
-                    "priority": object.priority,
-                    "uses": object.uses,
-                    "children": object.children,
-                    "pinned": object.pinned,
-                });
-                writeln!(out, "{line}")?;
-            } else {
-                writeln!(out, "{:>12}  {}", object.size, Name::new(&object.name)?)?;
+        let matches = self.conditions.selector()?.matcher();
+        self.report.each_tier(out, Store::list, |out, tier, mut objects| {
+            objects.retain(|object| matches(&object.name));
+            objects.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+            for object in objects {
+                if self.report.json {
+                    let line = json!({
+                        "name": String::from_utf8_lossy(&object.name),
+                        "size": object.size,
+                        "tier": tier,
+                        "priority": object.priority,
+                        "uses": object.uses,
+                        "children": object.children,
+                        "pinned": object.pinned,
+                    });
+                    writeln!(out, "{line}")?;
+                } else {
+                    writeln!(out, "{:>12}  {}", object.size, Name::new(&object.name)?)?;
+                }
             }
-        }
+            Ok(())
+        })?;
         Ok(Verdict::Done)
     }
 }
@@ -83,35 +115,43 @@ pub struct Stats {
 
 impl Stats {
     pub fn run(self, out: &mut impl Write) -> Result<Verdict> {
-        let Report { target, json } = self.report;
-        let stats = target.connect(false)?.stats(&target.patient())?;
-        let medium = if stats.in_memory { "memory" } else { "disk" };
-        let numbers = [
-            ("budget_bytes", stats.budget_bytes),
-            ("table_bytes", stats.table_bytes),
-            ("capacity_bytes", stats.capacity_bytes),
-            ("object_bytes", stats.object_bytes),
-            ("pinned_bytes", stats.pinned_bytes),
-            ("free_bytes", stats.free_bytes),
-            ("objects", stats.objects),
-            ("max_objects", stats.max_objects),
-            ("handles", stats.handles),
-            ("format_version", stats.format_version),
-        ];
-        if json {
-            let mut line = json!({ "medium": medium });
-            numbers.into_iter().for_each(|(name, number)| line[name] = number.into());
-            writeln!(out, "{line}")?;
-            return Ok(Verdict::Done);
-        }
-        writeln!(out, "{:<16}{medium}", "medium")?;
-        for (name, number) in numbers {
-            let value =
-                if name.ends_with("_bytes") { ByteSize(number).to_string() } else { number.to_string() };
-            writeln!(out, "{:<16}{value}", name.replace('_', " "))?;
-        }
+        self.report.each_tier(out, Store::stats, |out, tier, stats| {
+            let medium = format!("{:?}", stats.medium).to_lowercase();
+            let state = if stats.is_down { "down" } else { "up" };
+            let mut line = json!({ "tier": tier, "medium": medium, "state": state });
+            for (name, number) in stats.contents.into_iter().flat_map(figures) {
+                line[name] = number.into();
+            }
+            if self.report.json {
+                return Ok(writeln!(out, "{line}")?);
+            }
+            for (name, value) in line.as_object().into_iter().flatten().skip(1) {
+                let text = match value.as_u64().filter(|_| name.ends_with("_bytes")) {
+                    Some(bytes) => ByteSize(bytes).to_string(),
+                    None => value.as_str().map_or(value.to_string(), str::to_owned),
+                };
+                writeln!(out, "{:<16}{text}", name.replace('_', " "))?;
+            }
+            Ok(())
+        })?;
         Ok(Verdict::Done)
     }
+}
+
+fn figures(stats: kvloft::store::Stats) -> [(&'static str, u64); 11] {
+    [
+        ("budget_bytes", stats.budget_bytes),
+        ("table_bytes", stats.table_bytes),
+        ("capacity_bytes", stats.capacity_bytes),
+        ("object_bytes", stats.object_bytes),
+        ("pinned_bytes", stats.pinned_bytes),
+        ("free_bytes", stats.free_bytes),
+        ("written_bytes", stats.written_bytes),
+        ("objects", stats.objects),
+        ("max_objects", stats.max_objects),
+        ("handles", stats.handles),
+        ("format_version", stats.format_version),
+    ]
 }
 
 #[derive(Args)]
@@ -122,31 +162,35 @@ pub struct Verify {
 
 impl Verify {
     pub fn run(self, out: &mut impl Write) -> Result<Verdict> {
-        let Report { target, json } = self.report;
-        let found = target.connect(false)?.verify(&target.patient())?;
-        let (damaged, faults) = (found.damaged_names.len(), found.table_faults);
-        if json {
-            let names: Vec<_> =
-                found.damaged_names.iter().map(|name| String::from_utf8_lossy(name)).collect();
-            let line = json!({
-                "good_objects": found.good_objects,
-                "good_bytes": found.good_bytes,
-                "damaged_objects": damaged,
-                "damaged_names": names,
-                "table_faults": faults,
-            });
-            writeln!(out, "{line}")?;
-        } else {
-            for name in &found.damaged_names {
-                writeln!(out, "dropped  {}", Name::new(name)?)?;
+        let mut is_whole = true;
+        self.report.each_tier(out, Store::verify, |out, tier, found| {
+            let (damaged, faults) = (found.damaged_names.len(), found.table_faults);
+            is_whole &= damaged == 0 && faults == 0;
+            if self.report.json {
+                let names: Vec<_> =
+                    found.damaged_names.iter().map(|name| String::from_utf8_lossy(name)).collect();
+                let line = json!({
+                    "tier": tier,
+                    "good_objects": found.good_objects,
+                    "good_bytes": found.good_bytes,
+                    "damaged_objects": damaged,
+                    "damaged_names": names,
+                    "table_faults": faults,
+                });
+                writeln!(out, "{line}")?;
+            } else {
+                for name in &found.damaged_names {
+                    writeln!(out, "dropped  {}", Name::new(name)?)?;
+                }
+                let (good, bytes) = (found.good_objects, ByteSize(found.good_bytes));
+                writeln!(
+                    out,
+                    "good objects: {good} ({bytes}); damaged: {damaged}; table faults mended: {faults}"
+                )?;
             }
-            let (good, bytes) = (found.good_objects, ByteSize(found.good_bytes));
-            writeln!(
-                out,
-                "good objects: {good} ({bytes}); damaged: {damaged}; table faults mended: {faults}"
-            )?;
-        }
-        Ok(if damaged == 0 && faults == 0 { Verdict::Done } else { Verdict::MissOrDamage })
+            Ok(())
+        })?;
+        Ok(if is_whole { Verdict::Done } else { Verdict::MissOrDamage })
     }
 }
 

@@ -43,9 +43,9 @@ enum Verdict {
 
 #[derive(Args)]
 struct Target {
-    /// A directory with options, such as "/dev/shm/kv?size=8GiB"; "" is the user's cache directory
+    /// Tiers joined by ";": directories such as "/dev/shm/kv?size=8GiB", mooncake://… or redis://…
     url: OsString,
-    /// Give up after this many seconds [default: 10 for a lock, and as long as reading takes]
+    /// Give up after this many seconds [default: 5 for a lock or a server, and as long as reading takes]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     timeout: Option<Duration>,
 }
@@ -59,7 +59,7 @@ impl Target {
         let defaults = StoreOptions::default();
         let options = StoreOptions {
             timeout: self.timeout.unwrap_or(defaults.timeout),
-            connect_timeout: self.timeout.unwrap_or(defaults.connect_timeout),
+            connect_timeout: self.timeout,
             must_exist: !may_create,
             ..defaults
         };

@@ -17,6 +17,9 @@ use kvloft::{
 
 use crate::{Target, Verdict};
 
+/// A stream is read into memory, and only a server knows how much it would take.
+const MAX_STREAMED_BYTES: u64 = 4 << 30;
+
 #[derive(Args)]
 pub struct Put {
     #[command(flatten)]
@@ -36,25 +39,49 @@ impl Put {
         ensure!(!about.is_dir(), "{:?} is a directory", self.file);
         let store = self.target.connect(true)?;
 
-        let mut contents = Vec::new();
+        let (mut contents, capacity) = (Vec::new(), store.capacity().unwrap_or(MAX_STREAMED_BYTES));
         // Files in /proc and /sys claim a size of at most a page, whatever they hold.
         if about.is_file() && about.len() > 1 << 16 {
             item.size = about.len();
             self.put_in_place(&store, &mut item, &mut file)?;
         } else {
-            file.take(store.capacity() + 1).read_to_end(&mut contents).with_context(unreadable)?;
+            file.take(capacity + 1).read_to_end(&mut contents).with_context(unreadable)?;
+            ensure!(
+                contents.len() as u64 <= capacity,
+                "{:?} is larger than the {} that can be stored",
+                self.file,
+                ByteSize(capacity)
+            );
             item.bytes = contents[..].into();
             let control = self.target.control_for(item.bytes.len());
             store.run(Batch::Put, std::slice::from_mut(&mut item), &control)?;
         }
-        let (size, capacity) = (ByteSize(item.size), ByteSize(store.capacity()));
+        let size = ByteSize(item.size);
         match item.outcome {
-            Outcome::NoRoom if size > capacity => {
-                bail!("no room: {:?} is larger than the {capacity} that the store holds", self.file)
+            Outcome::NoRoom if item.size > store.capacity().unwrap_or(u64::MAX) => {
+                bail!(
+                    "no room: {:?} is larger than the {} that the store holds",
+                    self.file,
+                    ByteSize(capacity)
+                )
             }
-            Outcome::NoRoom => bail!("no room for {size}: the rest of the store is in use"),
-            _ => Ok(Verdict::Done),
+            Outcome::NoRoom => bail!("no room for {size}: the store is full of what may not be evicted"),
+            Outcome::WriteLimit => {
+                bail!("the disk has taken its bytes for the day; see the option daily_writes")
+            }
+            _ => {}
         }
+        let control = self.target.control_for(item.size);
+        store.flush(&control)?;
+        for tier in 1..store.tiers() {
+            let tier = store.stats(tier, &control)?;
+            ensure!(
+                tier.dropped_writes == 0,
+                "it is stored, but tier {} is down or did not take it",
+                tier.label
+            );
+        }
+        Ok(Verdict::Done)
     }
 
     fn put_in_place(&self, store: &Store, item: &mut Item<'_>, file: &mut File) -> Result<()> {
@@ -64,7 +91,7 @@ impl Put {
             other => other.with_context(|| format!("cannot read {:?}", self.file))? == 0,
         };
         ensure!(is_whole, "{:?} changed its size while it was being read", self.file);
-        room.commit(&self.target.control_for(item.size))?;
+        item.outcome = room.commit(&self.target.control_for(item.size))?;
         Ok(())
     }
 }

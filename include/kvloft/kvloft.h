@@ -15,7 +15,7 @@
 //   array is empty, or it is the handle that the call would free. Text ends in NUL.
 // - Zero a struct, then set struct_size to its sizeof. Zero is each field's default. Later versions add
 //   fields at the end, so arrays of structs that may grow are passed with a stride.
-// - A timeout of 0 is the store's own, 10 s unless its options say otherwise.
+// - A timeout of 0 is the store's own, 5 s unless its options say otherwise.
 // - Any number of threads may pass one handle as a const pointer at once. A call that takes it without
 //   const must be its only user.
 
@@ -41,16 +41,27 @@
 
 #define KVLOFT_ITEM_MISSING 2
 
-// The memory given is not of the object's size, which is in `object_size`. It was not touched.
+// The memory given is not of the object's size, which is in `object_size`.
 #define KVLOFT_ITEM_WRONG_SIZE 3
 
 // The object failed its check, and has been dropped.
 #define KVLOFT_ITEM_DAMAGED 4
 
-// The object is larger than the store, or than what may be evicted for it.
+// The object is larger than the store, or than what may be evicted for it just now.
 #define KVLOFT_ITEM_NO_ROOM 5
 
+// The disk has taken its bytes for the day: see the URL option daily_writes.
+#define KVLOFT_ITEM_WRITE_LIMIT 6
+
 #define KVLOFT_MAX_METADATA_BYTES 32
+
+#define KVLOFT_TIER_MEMORY 1
+
+#define KVLOFT_TIER_DISK 2
+
+#define KVLOFT_TIER_MOONCAKE 3
+
+#define KVLOFT_TIER_VALKEY 4
 
 #define KVLOFT_MEMORY_HOST 0
 
@@ -79,7 +90,7 @@
 // The block was there already, and the first writer's bytes stay.
 #define KVLOFT_PUBLISH_DUPLICATE 2
 
-// There is no room for it.
+// There is no room for it, or the disk has taken its bytes for the day.
 #define KVLOFT_PUBLISH_REFUSED 3
 
 // Write the bytes into the reservation, and commit it.
@@ -98,6 +109,9 @@
 #define KVLOFT_STOP_MISSING 2
 
 #define KVLOFT_STOP_DEADLINE 3
+
+// A tier of a stack could not be asked. If it is the only tier, the call fails instead.
+#define KVLOFT_STOP_TIER_DOWN 4
 
 #define KVLOFT_ELEMENT_BYTES 0
 
@@ -151,7 +165,8 @@ typedef struct kvloft_cache kvloft_cache;
 typedef struct kvloft_layers kvloft_layers;
 
 // Work in flight. A call that takes `out_op` blocks when that is NULL, and otherwise submits the work:
-// it then borrows everything that it was given until the operation has retired.
+// it then borrows everything that it was given until the operation has retired. A submit does no IO,
+// and is all or nothing: a full queue is `KVLOFT_ERROR_BUSY`.
 typedef struct kvloft_op kvloft_op;
 
 // An engine's KV memory, addressed by page number.
@@ -190,12 +205,17 @@ typedef struct kvloft_op_state {
 
 typedef struct kvloft_store_options {
   uint32_t struct_size;
-  // For calls that pass a timeout of 0. The default is 10 s.
+  // For calls that pass a timeout of 0. The default is 5 s.
   uint32_t timeout_ms;
-  // The default is 5 minutes, because making a store in memory touches all of it.
+  // For each tier. By default a server gets 5 s, and a directory 5 minutes, since making one in memory
+  // touches all of it.
   uint32_t connect_timeout_ms;
   // How many threads share a large copy, the caller's included. The default is the cores, at most 4.
   uint32_t copy_threads;
+  // How many submitted reads may be in flight, and as many writes. The default is 4,096.
+  uint64_t max_ops;
+  // And with how many bytes. The default is 64 GiB. A larger operation is let in when it is alone.
+  uint64_t max_bytes;
 } kvloft_store_options;
 
 // One piece of an object in the caller's memory: `size` bytes at `data`, or at `offset` in a region.
@@ -219,11 +239,12 @@ typedef struct kvloft_item {
   // In place of `data` and `size`: the object's pieces, in order.
   const struct kvloft_segment *segments;
   size_t n_segments;
-  // For a put: the object without which this one is useless, or NULL. It is evicted after this one.
+  // The object without which this one is useless, or NULL. It is evicted after this one. Give this and
+  // the next two to a put, and also to a read that may promote the object to a faster tier.
   const char *parent;
-  // For a put: any name, or NULL. The objects that name one group are evicted together.
+  // Any name, or NULL. The objects that name one group are evicted together.
   const char *group;
-  // For a put: -128 to 127. Lower priorities are evicted first.
+  // -128 to 127. Lower priorities are evicted first.
   int32_t priority;
   // Out: a `KVLOFT_ITEM_*`.
   uint32_t outcome;
@@ -247,10 +268,18 @@ typedef struct kvloft_purge_request {
   const uint8_t *identity;
 } kvloft_purge_request;
 
+// One tier's figures. Those from `budget_bytes` on are 0 for a server.
 typedef struct kvloft_stats {
   uint32_t struct_size;
-  // 1 on tmpfs, 0 on a disk.
-  uint32_t in_memory;
+  // How many tiers the store has.
+  uint32_t n_tiers;
+  // A `KVLOFT_TIER_*`.
+  uint32_t medium;
+  // 1 while its breaker is open. It closes by itself when the tier is back.
+  uint32_t is_down;
+  // This handle's writes behind to the tier: those still to come, and those that it gave up.
+  uint64_t queued_writes;
+  uint64_t dropped_writes;
   uint64_t budget_bytes;
   uint64_t table_bytes;
   // Room for objects, and so the size of the largest.
@@ -264,6 +293,8 @@ typedef struct kvloft_stats {
   uint64_t max_objects;
   // Open handles, in every process.
   uint64_t handles;
+  // By every process, in the last day.
+  uint64_t written_bytes;
 } kvloft_stats;
 
 // Memory to register.
@@ -626,6 +657,14 @@ kvloft_status kvloft_set_log(kvloft_log_fn callback, void *user, uint32_t max_le
 // Threads: any, several at once. Keeps no pointer.
 kvloft_status kvloft_op_wait(const struct kvloft_op *op, uint32_t wait_ms, struct kvloft_op_state *out_state);
 
+// As `kvloft_op_wait`, but only until the operation is done, which its timeout bounds. A batch that works
+// in place on Mooncake may retire a minute later, and only the memory of its items is in use till then.
+//
+// Threads: any, several at once. Keeps no pointer.
+kvloft_status kvloft_op_wait_done(const struct kvloft_op *op,
+                                  uint32_t wait_ms,
+                                  struct kvloft_op_state *out_state);
+
 // Asks the operation to stop, and returns at once. Its memory is in use until it has retired.
 //
 // Threads: any, several at once. Keeps no pointer.
@@ -637,19 +676,33 @@ kvloft_status kvloft_op_cancel(const struct kvloft_op *op);
 // Threads: any, as the handle's only user. Takes `op` if it succeeds.
 kvloft_status kvloft_op_free(struct kvloft_op *op);
 
-// Opens the store at `url`, and makes it if it is not there. A URL is a directory with options, such as
-// "/dev/shm/kv?size=8GiB"; "" is the user's cache directory. `options` may be NULL.
+// Opens the store at `url`: tiers joined by ";", fastest first, each a directory, mooncake://HOST:PORT or
+// redis://HOST:PORT with options, such as "/dev/shm/kv?size=8GiB". "" is the user's cache directory.
+// A server that is down is an error only if every tier is. `options` may be NULL.
 //
 // Threads: any. Keeps no pointer. End `*out_store` with `kvloft_store_close`.
 kvloft_status kvloft_store_connect(const char *url,
                                    const struct kvloft_store_options *options,
                                    struct kvloft_store **out_store);
 
-// Waits for the store's operations to retire, and frees the handle. `KVLOFT_ERROR_TIMEOUT` says that some
-// still use their memory. Caches, borrows, reservations and operations stay valid, and keep the store open.
+// Waits for operations to retire and for writes behind, and frees the handle. `KVLOFT_ERROR_TIMEOUT` says
+// in its message whether memory is still in use; each operation still tells when it has retired. Caches,
+// borrows, reservations and operations stay valid, and keep the store open.
 //
 // Threads: any, as the handle's only user. Takes `store`, whatever the status.
 kvloft_status kvloft_store_close(struct kvloft_store *store, uint32_t timeout_ms);
+
+// Waits for the writes that were submitted, or went behind to slower tiers, before this call. Those that
+// were dropped are counted in each tier's stats.
+//
+// Threads: any. Keeps no pointer.
+kvloft_status kvloft_store_flush(const struct kvloft_store *store, uint32_t timeout_ms);
+
+// An eventfd for the engine's event loop. It becomes readable whenever one of the store's operations is
+// done or retires: read 8 bytes from it, then poll the operations. Ask for it before submitting.
+//
+// Threads: any. The descriptor is the store's, and is closed with it.
+kvloft_status kvloft_store_event_fd(const struct kvloft_store *store, int *out_fd);
 
 // Says which names are there, with their sizes and metadata. It reads no payload, and is no promise
 // that a later get will hit.
@@ -662,8 +715,9 @@ kvloft_status kvloft_store_batch_exists(const struct kvloft_store *store,
                                         uint32_t timeout_ms,
                                         struct kvloft_op **out_op);
 
-// Reads and verifies objects, each into memory of exactly its size. Unless an item is done, its memory
-// is untouched or zeroed. The status is an error only if some item's outcome is `KVLOFT_ITEM_FAILED`.
+// Reads and verifies objects, each into memory of exactly its size. A miss leaves the memory untouched
+// or zeroed. The status is an error only if some item's outcome is `KVLOFT_ITEM_FAILED`, as for a name that
+// only a tier which is down could have.
 //
 // Threads: any. Borrows the items and their memory until it returns, or until `*out_op` has retired.
 kvloft_status kvloft_store_batch_get(const struct kvloft_store *store,
@@ -684,18 +738,20 @@ kvloft_status kvloft_store_batch_put(const struct kvloft_store *store,
                                      uint32_t timeout_ms,
                                      struct kvloft_op **out_op);
 
-// Removes objects for good, and says how many; `out_count` may be NULL. What is borrowed stays readable
-// for its borrower. The bytes are not overwritten until their room is used again.
+// Removes objects for good, slowest tier first, and gives the most that one tier held; `out_count` may be
+// NULL. It fails, naming the tier, if one cannot be reached. What is borrowed stays readable for its
+// borrower. The bytes are not overwritten until their room is used again.
 //
 // Threads: any. Keeps no pointer.
 kvloft_status kvloft_store_purge(const struct kvloft_store *store,
                                  const struct kvloft_purge_request *request,
                                  uint64_t *out_count);
 
-// Counts what the store holds. It reads the whole table, and no payload.
+// Reports on a tier, counted from 0. For a directory it reads the whole table, and no payload.
 //
 // Threads: any. Keeps no pointer.
 kvloft_status kvloft_store_stats(const struct kvloft_store *store,
+                                 uint32_t tier,
                                  uint32_t timeout_ms,
                                  struct kvloft_stats *out_stats);
 
@@ -731,7 +787,7 @@ kvloft_status kvloft_reservation_bytes(struct kvloft_reservation *reservation,
                                        size_t *out_size);
 
 // Checksums the bytes and makes the object visible. The outcome is done, or missing if a purge took the
-// name meanwhile; `out_outcome` may be NULL.
+// name meanwhile, or no room if a server refused it; `out_outcome` may be NULL.
 //
 // Threads: any, as the handle's only user. Takes `reservation`, whatever the status.
 kvloft_status kvloft_reservation_commit(struct kvloft_reservation *reservation,
@@ -852,7 +908,8 @@ kvloft_status kvloft_cache_match(const struct kvloft_cache *cache,
                                  struct kvloft_match_result *out_result,
                                  struct kvloft_op **out_op);
 
-// Matches, and pins what it found under a lease.
+// Matches, and pins what it found under a lease. Remote blocks are pulled into the first local tier, or
+// into the lease's own memory.
 //
 // Threads: any. Borrows `out_result` until it returns, or until `*out_op` has retired. End the lease with
 // `kvloft_lease_release`.

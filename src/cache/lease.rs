@@ -64,14 +64,11 @@ impl Lease {
         for next in self.parts[index + 1..].iter().take(READ_AHEAD) {
             self.read_ahead(next);
         }
-        let ahead = loop {
-            if let Some(mut ahead) = part.ahead.try_lock_for(control.check()?) {
-                break std::mem::replace(&mut *ahead, Ahead::Over);
-            }
-        };
+        let ahead =
+            std::mem::replace(&mut *control.retry(|wait| part.ahead.try_lock_for(wait))?, Ahead::Over);
         match ahead {
             Ahead::Ready(borrow) => Ok(Some(borrow)),
-            _ => part.pinned.clone().open(control),
+            _ => part.pinned.open(control),
         }
     }
 
@@ -96,7 +93,7 @@ impl Lease {
 
     /// The engine refused this part's bytes: removes them, so that the block can be published again.
     pub fn reject(&self, index: usize) -> Result<()> {
-        self.part(index).map(|part| part.pinned.reject())
+        self.part(index)?.pinned.reject(&self.store.control(None))
     }
 }
 

@@ -1,23 +1,25 @@
 //! The prefix cache: which leading blocks of a sequence can be resumed, and from which bytes.
 
 mod lease;
+mod search;
 mod sequence;
 mod transfer;
 
-use std::sync::Arc;
-
 pub use lease::Lease;
 use lease::Leases;
+pub use search::{Match, Stop};
 pub use sequence::Sequence;
 pub use transfer::{Load, Save, Saved};
 
 use crate::{
-    ErrorKind, Result,
+    Result,
     error::ensure,
-    key::{self, Digest, Identity, IdentityDigest, Key, Name, Scope, Space, SpaceKind, Tenant, Variant},
+    key::{
+        BlockName, Digest, Identity, IdentityDigest, Key, NameBuf, Scope, Space, SpaceKind, Tenant, Variant,
+    },
     memory::Segments,
     op::Control,
-    store::{Eviction, Item, Outcome, Pinned, Reservation, Store},
+    store::{Batch, Eviction, Label, Metadata, Outcome, Reservation, Store},
 };
 
 const MAX_BLOCK_TOKENS: u32 = 1 << 20;
@@ -50,21 +52,6 @@ pub struct Address {
     pub space: u32,
     pub shard: u32,
     pub variant: Variant,
-}
-
-/// Why a match is no longer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stop {
-    /// It has every whole block before the last token.
-    Complete,
-    Missing,
-    Deadline,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Match {
-    pub n_tokens: usize,
-    pub stop: Stop,
 }
 
 /// What to publish for a block.
@@ -165,83 +152,23 @@ impl Cache {
         Ok(())
     }
 
-    fn name(&self, tenant: Tenant, key: Key, address: Address) -> String {
-        let block = key::block_name(tenant, self.identity(), key);
-        key::object_name(&block, address.space, address.shard, self.kind(address), address.variant)
+    fn name(&self, tenant: Tenant, key: Key, address: Address) -> NameBuf {
+        let Address { space, shard, variant } = address;
+        BlockName { tenant, identity: self.identity(), key }.object(space, shard, self.kind(address), variant)
     }
 
-    /// Whether every shard of a block is there. `take` looks for each, and may pin it.
-    fn has_block(
-        &self,
-        sequence: &Sequence,
-        block: usize,
-        take: &mut impl FnMut(u32, Item<'_>) -> bool,
-    ) -> Result<bool> {
-        for shard in 0..self.options.shards {
-            let name =
-                self.name(sequence.tenant, sequence.keys[block], Address { shard, ..Address::default() });
-            if !take(shard, Item::new(Name::new(&name)?)) {
-                return Ok(false);
-            }
+    /// A block's name, and its place among the others.
+    fn label(&self, sequence: &Sequence, block: usize, address: Address) -> Label {
+        let (tenant, key) = (sequence.tenant, sequence.keys[block]);
+        let parent = block.checked_sub(1).filter(|_| self.kind(address) == SpaceKind::Blocks);
+        let group = BlockName { tenant, identity: self.identity(), key };
+        Label {
+            name: self.name(tenant, key, address),
+            parent: parent.map(|parent| self.name(tenant, sequence.keys[parent], address)),
+            group: (self.options.shards > 1).then(|| group.group(address.variant)),
+            priority: 0,
+            metadata: Metadata::default(),
         }
-        Ok(true)
-    }
-
-    /// Finds the longest clean prefix. At the deadline it gives what it has.
-    fn search(
-        &self,
-        sequence: &Sequence,
-        control: &Control,
-        mut take: impl FnMut(u32, Item<'_>) -> bool,
-    ) -> Result<Match> {
-        self.check_sequence(sequence)?;
-        // The engine needs one token to compute, because stored state holds no logits.
-        let usable = sequence.n_tokens.saturating_sub(1) / self.block_tokens();
-        let is_chain = self.kind(Address::default()) == SpaceKind::Blocks;
-        let (mut blocks, mut stop) = (0, Stop::Missing);
-        for step in 0..usable {
-            match control.check() {
-                Err(error) if error.kind() == ErrorKind::Timeout => {
-                    stop = Stop::Deadline;
-                    break;
-                }
-                other => other?,
-            };
-            // A chain ends at its first gap; of checkpoints, the last one is all that is needed.
-            let block = if is_chain { step } else { usable - 1 - step };
-            let is_there = self.has_block(sequence, block, &mut take)?;
-            if is_there {
-                blocks = block + 1;
-            }
-            if is_there != is_chain {
-                break;
-            }
-        }
-        Ok(Match {
-            n_tokens: blocks * self.block_tokens(),
-            stop: if blocks == usable { Stop::Complete } else { stop },
-        })
-    }
-
-    /// Advice only: it pins nothing and reads no payload.
-    pub fn find(&self, sequence: &Sequence, control: &Control) -> Result<Match> {
-        self.search(sequence, control, |_, mut item| self.store.contains(&mut item))
-    }
-
-    /// Matches, and pins one shard of what it found. The other shards stay with it, as they are one group.
-    pub fn acquire(&self, sequence: &Sequence, shard: u32, control: &Control) -> Result<(Match, Lease)> {
-        self.check_address(Address { shard, ..Address::default() })?;
-        let mut pins: Vec<Arc<Pinned>> = Vec::new();
-        let found = self.search(sequence, control, |other, mut item| match other == shard {
-            true => self.store.pin(&mut item).map(|pinned| pins.push(pinned)).is_some(),
-            false => self.store.contains(&mut item),
-        })?;
-        // A block that lacked another shard has left a pin too.
-        match self.kind(Address::default()) {
-            SpaceKind::Blocks => pins.truncate(found.n_tokens / self.block_tokens()),
-            SpaceKind::Checkpoints => pins = pins.pop().filter(|_| found.n_tokens > 0).into_iter().collect(),
-        }
-        Ok((found, Lease::new(self.store.clone(), pins)))
     }
 
     pub(crate) fn check_publish(&self, sequence: &Sequence, request: &Publish<'_>) -> Result<()> {
@@ -255,44 +182,29 @@ impl Cache {
     pub fn publish(&self, sequence: &Sequence, request: Publish<'_>, control: &Control) -> Result<Published> {
         self.check_publish(sequence, &request)?;
         let Publish { block, address, priority, contents } = request;
-        let key = sequence.key(block)?;
-        let name = self.name(sequence.tenant, key, address);
-        let parent = block.checked_sub(1).filter(|_| self.kind(address) == SpaceKind::Blocks);
-        let parent = parent.map(|parent| self.name(sequence.tenant, sequence.keys[parent], address));
-        let group = (self.options.shards > 1).then(|| {
-            format!("{}/{}", key::block_name(sequence.tenant, self.identity(), key), address.variant.as_str())
-        });
-        let mut item = Item {
-            parent: parent.as_ref().map(Name::new).transpose()?,
-            group: group.as_ref().map(Name::new).transpose()?,
-            priority,
-            ..Item::new(Name::new(&name)?)
-        };
-        let was_there = match contents {
+        let label = Label { priority, ..self.label(sequence, block, address) };
+        let mut items = [label.item()];
+        let stored = match contents {
             Contents::Bytes(bytes) => {
-                let was_there = self.store.contains(&mut item);
-                item.bytes = bytes;
-                self.store.run(crate::store::Batch::Put, std::slice::from_mut(&mut item), control)?;
-                was_there
+                self.store.skip_stored(&mut items, control);
+                if items[0].outcome == Outcome::Done {
+                    return Ok(Published::Duplicate);
+                }
+                items[0].bytes = bytes;
+                self.store.run(Batch::Put, &mut items, control).map(|()| Published::Stored)?
             }
             Contents::Reserve(size) => {
-                item.size = size;
-                if let Some(reservation) = self.store.reserve(&mut item, control)? {
-                    return Ok(Published::Reserved(Box::new(reservation)));
-                }
-                true
+                items[0].size = size;
+                let room = self.store.reserve(&mut items[0], control)?;
+                room.map_or(Published::Duplicate, |room| Published::Reserved(Box::new(room)))
             }
         };
-        Ok(match item.outcome {
-            Outcome::Done if was_there => Published::Duplicate,
-            Outcome::Done => Published::Stored,
-            _ => Published::NoRoom,
-        })
+        Ok(if items[0].outcome == Outcome::Done { stored } else { Published::NoRoom })
     }
 
     /// Removes an object, and with it the block's other shards, unless one is pinned.
     pub fn evict(&self, tenant: Tenant, key: Key, address: Address, control: &Control) -> Result<Eviction> {
         self.check_address(address)?;
-        self.store.evict(Name::new(&self.name(tenant, key, address))?, control)
+        self.store.evict(self.name(tenant, key, address).as_name(), control)
     }
 }

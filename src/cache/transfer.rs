@@ -6,10 +6,9 @@ use super::{Address, Cache, Contents, Lease, Publish, Published, Sequence};
 use crate::{
     Result,
     error::ensure,
-    key::Name,
     memory::{EngineEvent, Mover, Pages, Prefix, Signals, Writable, await_event},
     op::Control,
-    store::{Batch, Item, Outcome, Pinned},
+    store::{Label, Outcome, Pinned},
 };
 
 /// Which blocks some pages hold.
@@ -80,7 +79,7 @@ impl Cache {
         let (count, mut blocks, mut written) = (pages.numbers().len(), 0, 0);
         let mut run = || {
             self.check_save(sequence, &save, count)?;
-            let missing = self.missing(sequence, &save, count, control)?;
+            let missing = self.missing(sequence, &save, count, control);
             // The prefix always ends at the first block that is still missing.
             let prefix = |written: usize| missing.get(written).copied().unwrap_or(count);
             blocks = prefix(0);
@@ -111,19 +110,15 @@ impl Cache {
     }
 
     /// The indices of the pages whose blocks the store lacks.
-    fn missing(
-        &self,
-        sequence: &Sequence,
-        save: &Save,
-        count: usize,
-        control: &Control,
-    ) -> Result<Vec<usize>> {
-        let keys = sequence.keys.iter().skip(save.first_block).take(count);
-        let names: Vec<_> = keys.map(|&key| self.name(sequence.tenant, key, save.address)).collect();
-        let mut items =
-            names.iter().map(|name| Name::new(name).map(Item::new)).collect::<Result<Vec<_>>>()?;
-        self.store.run(Batch::Exists, &mut items, control)?;
-        Ok((0..count).filter(|&index| items[index].outcome != Outcome::Done).collect())
+    fn missing(&self, sequence: &Sequence, save: &Save, count: usize, control: &Control) -> Vec<usize> {
+        let label = |index| Label {
+            priority: save.priority,
+            ..self.label(sequence, save.first_block + index, save.address)
+        };
+        let labels: Vec<_> = (0..count).map(label).collect();
+        let mut items: Vec<_> = labels.iter().map(Label::item).collect();
+        self.store.skip_stored(&mut items, control);
+        (0..count).filter(|&index| items[index].outcome != Outcome::Done).collect()
     }
 
     /// Reads and verifies blocks into the pages that the load was made for. A damaged block ends the

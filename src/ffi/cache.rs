@@ -21,6 +21,7 @@ use crate::{
     cache::{Address, Cache, CacheOptions, Contents, Publish, Published},
     error::{ensure, error},
     key::{Identity, Key, Space, SpaceKind, Tenant, Variant},
+    op::Lane,
     store::Eviction,
 };
 
@@ -191,7 +192,7 @@ unsafe impl Growable for kvloft_publish_request {}
 pub const KVLOFT_PUBLISH_STORED: u32 = 1;
 /// The block was there already, and the first writer's bytes stay.
 pub const KVLOFT_PUBLISH_DUPLICATE: u32 = 2;
-/// There is no room for it.
+/// There is no room for it, or the disk has taken its bytes for the day.
 pub const KVLOFT_PUBLISH_REFUSED: u32 = 3;
 /// Write the bytes into the reservation, and commit it.
 pub const KVLOFT_PUBLISH_RESERVED: u32 = 4;
@@ -238,16 +239,19 @@ pub unsafe extern "C" fn kvloft_cache_publish(
             contents,
         };
         cache.check_publish(&sequence, &publish)?;
-        let launch =
-            Launch { store, timeout_ms: given.timeout_ms, bytes_total: publish.contents.size(), out_op };
+        let launch = Launch {
+            store,
+            lane: Lane::Write,
+            timeout_ms: given.timeout_ms,
+            bytes_total: publish.contents.size(),
+            out_op,
+        };
         launch.run(cache, move |cache, control| {
             let (outcome, reservation) = match cache.publish(&sequence, publish, control)? {
                 Published::Stored => (KVLOFT_PUBLISH_STORED, ptr::null_mut()),
                 Published::Duplicate => (KVLOFT_PUBLISH_DUPLICATE, ptr::null_mut()),
                 Published::NoRoom => (KVLOFT_PUBLISH_REFUSED, ptr::null_mut()),
-                Published::Reserved(room) => {
-                    (KVLOFT_PUBLISH_RESERVED, handle::create((*room, cache.store().clone())))
-                }
+                Published::Reserved(room) => (KVLOFT_PUBLISH_RESERVED, handle::create(*room)),
             };
             drop(regions);
             reply.write(kvloft_publish_result { struct_size: 0, outcome, reservation });

@@ -32,12 +32,15 @@ pub const KVLOFT_ITEM_FAILED: u32 = 0;
 /// Found, read or stored. A put of a name that is there already is done, and changes nothing.
 pub const KVLOFT_ITEM_DONE: u32 = 1;
 pub const KVLOFT_ITEM_MISSING: u32 = 2;
-/// The memory given is not of the object's size, which is in `object_size`. It was not touched.
+/// The memory given is not of the object's size, which is in `object_size`.
 pub const KVLOFT_ITEM_WRONG_SIZE: u32 = 3;
 /// The object failed its check, and has been dropped.
 pub const KVLOFT_ITEM_DAMAGED: u32 = 4;
-/// The object is larger than the store, or than what may be evicted for it.
+/// The object is larger than the store, or than what may be evicted for it just now.
 pub const KVLOFT_ITEM_NO_ROOM: u32 = 5;
+
+/// The disk has taken its bytes for the day: see the URL option daily_writes.
+pub const KVLOFT_ITEM_WRITE_LIMIT: u32 = 6;
 
 pub const KVLOFT_MAX_METADATA_BYTES: usize = 32;
 
@@ -54,11 +57,12 @@ pub struct kvloft_item {
     /// In place of `data` and `size`: the object's pieces, in order.
     pub segments: *const kvloft_segment,
     pub n_segments: usize,
-    /// For a put: the object without which this one is useless, or NULL. It is evicted after this one.
+    /// The object without which this one is useless, or NULL. It is evicted after this one. Give this and
+    /// the next two to a put, and also to a read that may promote the object to a faster tier.
     pub parent: *const c_char,
-    /// For a put: any name, or NULL. The objects that name one group are evicted together.
+    /// Any name, or NULL. The objects that name one group are evicted together.
     pub group: *const c_char,
-    /// For a put: -128 to 127. Lower priorities are evicted first.
+    /// -128 to 127. Lower priorities are evicted first.
     pub priority: i32,
     /// Out: a `KVLOFT_ITEM_*`.
     pub outcome: u32,
@@ -133,6 +137,7 @@ pub(super) fn outcome_code(outcome: Outcome) -> u32 {
         Outcome::WrongSize => KVLOFT_ITEM_WRONG_SIZE,
         Outcome::Damaged => KVLOFT_ITEM_DAMAGED,
         Outcome::NoRoom => KVLOFT_ITEM_NO_ROOM,
+        Outcome::WriteLimit => KVLOFT_ITEM_WRITE_LIMIT,
     }
 }
 
@@ -212,14 +217,15 @@ impl kvloft_item {
             if role.has_bytes {
                 item.bytes = regions.lend(store, (self.data, self.size), (self.segments, self.n_segments))?;
             }
+            let name = |name, field| {
+                optional_text(name).map(Name::new).transpose().map_err(|error| error.within(field))
+            };
+            (item.parent, item.group) = (name(self.parent, "parent")?, name(self.group, "group")?);
+            item.priority = priority(self.priority)?;
             if role.stores {
-                let name = |name, field| {
-                    optional_text(name).map(Name::new).transpose().map_err(|error| error.within(field))
-                };
                 let too_long = || error!(Limit, "metadata_size is {}; the limit is 32", self.metadata_size);
                 item.metadata = Metadata::new(self.metadata.get(..self.metadata_size).ok_or_else(too_long)?)?;
-                (item.parent, item.group) = (name(self.parent, "parent")?, name(self.group, "group")?);
-                (item.priority, item.size) = (priority(self.priority)?, self.size);
+                item.size = self.size;
             }
             Ok(item)
         }

@@ -12,6 +12,7 @@ use super::{
 use crate::{
     cache::{Address, Stop},
     error::ensure,
+    op::Lane,
 };
 
 /// A pinned match. It is never 0 and never reused, so a stale one is a harmless `KVLOFT_ERROR_STALE`.
@@ -37,6 +38,8 @@ unsafe impl Growable for kvloft_match_request {}
 pub const KVLOFT_STOP_COMPLETE: u32 = 1;
 pub const KVLOFT_STOP_MISSING: u32 = 2;
 pub const KVLOFT_STOP_DEADLINE: u32 = 3;
+/// A tier of a stack could not be asked. If it is the only tier, the call fails instead.
+pub const KVLOFT_STOP_TIER_DOWN: u32 = 4;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -72,7 +75,13 @@ unsafe fn search(
         ensure!(given.flags == 0, Unsupported, "the request sets a flag that this version lacks");
         cache.check_sequence(&sequence)?;
         cache.check_address(Address { shard, ..Address::default() })?;
-        let launch = Launch { store: cache.store(), timeout_ms: given.timeout_ms, bytes_total: 0, out_op };
+        let launch = Launch {
+            store: cache.store(),
+            lane: Lane::Read,
+            timeout_ms: given.timeout_ms,
+            bytes_total: 0,
+            out_op,
+        };
         launch.run(cache, move |cache, control| {
             let (found, lease) = match pins {
                 true => {
@@ -87,6 +96,7 @@ unsafe fn search(
                     Stop::Complete => KVLOFT_STOP_COMPLETE,
                     Stop::Missing => KVLOFT_STOP_MISSING,
                     Stop::Deadline => KVLOFT_STOP_DEADLINE,
+                    Stop::TierDown => KVLOFT_STOP_TIER_DOWN,
                 },
                 n_tokens: found.n_tokens,
                 n_parts: lease.as_ref().map_or(0, |lease| lease.parts()),
@@ -111,7 +121,8 @@ pub unsafe extern "C" fn kvloft_cache_match(
     unsafe { search(cache, request, out_result, out_op, false) }
 }
 
-/// Matches, and pins what it found under a lease.
+/// Matches, and pins what it found under a lease. Remote blocks are pulled into the first local tier, or
+/// into the lease's own memory.
 ///
 /// Threads: any. Borrows `out_result` until it returns, or until `*out_op` has retired. End the lease with
 /// `kvloft_lease_release`.

@@ -21,7 +21,7 @@ use crate::{
 pub struct kvloft_reservation;
 
 impl Handle for kvloft_reservation {
-    type Value = (Reservation, Store);
+    type Value = Reservation;
     const NAME: &'static str = "reservation";
 }
 
@@ -70,9 +70,7 @@ pub unsafe extern "C" fn kvloft_store_reserve(
     // SAFETY: the header's pointer rules.
     boundary(|| unsafe {
         let out = new_handle(out_reservation, "out_reservation")?;
-        open_item(store, (item, item_size, true), timeout_ms, out, |store, item, control| {
-            Ok(store.reserve(item, control)?.map(|reservation| (reservation, store.clone())))
-        })
+        open_item(store, (item, item_size, true), timeout_ms, out, Store::reserve)
     })
 }
 
@@ -88,7 +86,7 @@ pub unsafe extern "C" fn kvloft_reservation_bytes(
     // SAFETY: the header's pointer rules.
     boundary(|| unsafe {
         let (out_data, out_size) = (output(out_data, "out_data")?, output(out_size, "out_size")?);
-        let bytes = handle::exclusive(reservation)?.0.bytes_mut();
+        let bytes = handle::exclusive(reservation)?.bytes_mut();
         out_size.write(bytes.len());
         out_data.write(bytes.as_mut_ptr().cast());
         Ok(())
@@ -96,7 +94,7 @@ pub unsafe extern "C" fn kvloft_reservation_bytes(
 }
 
 /// Checksums the bytes and makes the object visible. The outcome is done, or missing if a purge took the
-/// name meanwhile; `out_outcome` may be NULL.
+/// name meanwhile, or no room if a server refused it; `out_outcome` may be NULL.
 ///
 /// Threads: any, as the handle's only user. Takes `reservation`, whatever the status.
 #[unsafe(no_mangle)]
@@ -113,8 +111,9 @@ pub unsafe extern "C" fn kvloft_reservation_commit(
             true => &mut unwanted,
             false => output(out_outcome, "out_outcome")?.write(KVLOFT_ITEM_FAILED),
         };
-        let (reservation, store) = taken?.ok_or_else(|| error!(Invalid, "reservation is NULL"))?;
-        *out_outcome = outcome_code(reservation.commit(&store.control(timeout(timeout_ms)))?);
+        let reservation = taken?.ok_or_else(|| error!(Invalid, "reservation is NULL"))?;
+        let control = reservation.store().control(timeout(timeout_ms));
+        *out_outcome = outcome_code(reservation.commit(&control)?);
         Ok(())
     })
 }

@@ -10,12 +10,13 @@ use super::{
 use crate::{
     Result,
     error::ensure,
-    op::{Control, Operation},
+    op::{Control, Lane, Operation, Until},
     store::Store,
 };
 
 /// Work in flight. A call that takes `out_op` blocks when that is NULL, and otherwise submits the work:
-/// it then borrows everything that it was given until the operation has retired.
+/// it then borrows everything that it was given until the operation has retired. A submit does no IO,
+/// and is all or nothing: a full queue is `KVLOFT_ERROR_BUSY`.
 pub struct kvloft_op;
 
 impl Handle for kvloft_op {
@@ -48,6 +49,7 @@ pub(super) fn timeout(timeout_ms: u32) -> Option<Duration> {
 /// How a caller wants work done.
 pub(super) struct Launch<'a> {
     pub store: &'a Store,
+    pub lane: Lane,
     pub timeout_ms: u32,
     pub bytes_total: u64,
     pub out_op: *mut *mut kvloft_op,
@@ -68,10 +70,34 @@ impl Launch<'_> {
         }
         // SAFETY: by this function's contract.
         let (out_op, owner) = (unsafe { output(self.out_op, "out_op") }?, owner.clone());
-        let operation = self.store.submit(control, self.bytes_total, move |control| work(&owner, control))?;
+        let operation =
+            self.store.submit(self.lane, control, self.bytes_total, move |control| work(&owner, control))?;
         out_op.write(handle::create(operation));
         Ok(())
     }
+}
+
+/// Safety: the header's pointer rules.
+unsafe fn wait(
+    op: *const kvloft_op,
+    until: Until,
+    wait_ms: u32,
+    out_state: *mut kvloft_op_state,
+) -> kvloft_status {
+    boundary(|| {
+        // SAFETY: the header's pointer rules.
+        let (operation, reply) = unsafe { (handle::shared(op)?, Reply::new(out_state, "out_state")?) };
+        let progress = operation.wait(until, Duration::from_millis(wait_ms.into()));
+        reply.write(kvloft_op_state {
+            struct_size: 0,
+            status: progress.result.as_ref().and_then(|result| result.as_ref().err()).map_or(0, report),
+            done: progress.result.is_some().into(),
+            retired: progress.retired.into(),
+            bytes_moved: progress.bytes_moved,
+            bytes_total: progress.bytes_total,
+        });
+        Ok(())
+    })
 }
 
 /// Waits until the operation has retired or `wait_ms` has passed, and fills in `out_state`. A wait of 0
@@ -84,20 +110,22 @@ pub unsafe extern "C" fn kvloft_op_wait(
     wait_ms: u32,
     out_state: *mut kvloft_op_state,
 ) -> kvloft_status {
-    boundary(|| {
-        // SAFETY: the header's pointer rules.
-        let (operation, reply) = unsafe { (handle::shared(op)?, Reply::new(out_state, "out_state")?) };
-        let progress = operation.wait(Duration::from_millis(wait_ms.into()));
-        reply.write(kvloft_op_state {
-            struct_size: 0,
-            status: progress.result.as_ref().and_then(|result| result.as_ref().err()).map_or(0, report),
-            done: progress.result.is_some().into(),
-            retired: progress.retired.into(),
-            bytes_moved: progress.bytes_moved,
-            bytes_total: progress.bytes_total,
-        });
-        Ok(())
-    })
+    // SAFETY: the header's pointer rules.
+    unsafe { wait(op, Until::Retired, wait_ms, out_state) }
+}
+
+/// As `kvloft_op_wait`, but only until the operation is done, which its timeout bounds. A batch that works
+/// in place on Mooncake may retire a minute later, and only the memory of its items is in use till then.
+///
+/// Threads: any, several at once. Keeps no pointer.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvloft_op_wait_done(
+    op: *const kvloft_op,
+    wait_ms: u32,
+    out_state: *mut kvloft_op_state,
+) -> kvloft_status {
+    // SAFETY: the header's pointer rules.
+    unsafe { wait(op, Until::Done, wait_ms, out_state) }
 }
 
 /// Asks the operation to stop, and returns at once. Its memory is in use until it has retired.
@@ -117,7 +145,7 @@ pub unsafe extern "C" fn kvloft_op_cancel(op: *const kvloft_op) -> kvloft_status
 pub unsafe extern "C" fn kvloft_op_free(op: *mut kvloft_op) -> kvloft_status {
     // SAFETY: the header's pointer rules.
     boundary(|| unsafe {
-        let may_go = op.is_null() || handle::shared(op)?.wait(Duration::ZERO).retired;
+        let may_go = op.is_null() || handle::shared(op)?.wait(Until::Retired, Duration::ZERO).retired;
         ensure!(may_go, Busy, "the operation has not retired; cancel it and wait");
         handle::take(op).map(drop)
     })

@@ -77,7 +77,7 @@ pub unsafe extern "C" fn kvloft_store_register(
     boundary(|| unsafe {
         let (store, region) = (handle::shared(store)?, request(region, "region")?);
         let out_id = output(out_id, "out_id")?;
-        out_id.write(store.regions().register(Region::borrow(region.start()?, region.size)?));
+        out_id.write(store.register(Region::borrow(region.start()?, region.size)?));
         Ok(())
     })
 }
@@ -88,5 +88,5 @@ pub unsafe extern "C" fn kvloft_store_register(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_store_unregister(store: *const kvloft_store, region: u64) -> kvloft_status {
     // SAFETY: the header's pointer rules.
-    boundary(|| unsafe { handle::shared(store) }?.regions().unregister(region))
+    boundary(|| unsafe { handle::shared(store) }?.unregister(region))
 }

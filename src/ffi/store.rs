@@ -1,6 +1,6 @@
 //! The store handle.
 
-use std::ffi::{c_char, c_void};
+use std::ffi::{c_char, c_int, c_void};
 
 use super::{
     args::{Growable, Reply, array, new_handle, options, output, request, text},
@@ -12,7 +12,8 @@ use super::{
 use crate::{
     error::ensure,
     key::{IdentityDigest, Selector, Tenant},
-    store::{Batch, Store, StoreOptions},
+    op::{Lane, Limits},
+    store::{Batch, Medium, Store, StoreOptions},
 };
 
 /// A connection to a store: named bytes outside the engine.
@@ -27,19 +28,29 @@ impl Handle for kvloft_store {
 #[derive(Clone, Copy)]
 pub struct kvloft_store_options {
     pub struct_size: u32,
-    /// For calls that pass a timeout of 0. The default is 10 s.
+    /// For calls that pass a timeout of 0. The default is 5 s.
     pub timeout_ms: u32,
-    /// The default is 5 minutes, because making a store in memory touches all of it.
+    /// For each tier. By default a server gets 5 s, and a directory 5 minutes, since making one in memory
+    /// touches all of it.
     pub connect_timeout_ms: u32,
     /// How many threads share a large copy, the caller's included. The default is the cores, at most 4.
     pub copy_threads: u32,
+    /// How many submitted reads may be in flight, and as many writes. The default is 4,096.
+    pub max_ops: u64,
+    /// And with how many bytes. The default is 64 GiB. A larger operation is let in when it is alone.
+    pub max_bytes: u64,
 }
 
 // SAFETY: integers only, with no padding.
 unsafe impl Growable for kvloft_store_options {}
 
-/// Opens the store at `url`, and makes it if it is not there. A URL is a directory with options, such as
-/// "/dev/shm/kv?size=8GiB"; "" is the user's cache directory. `options` may be NULL.
+fn or_default<T: Default + PartialEq>(given: T, default: T) -> T {
+    if given == T::default() { default } else { given }
+}
+
+/// Opens the store at `url`: tiers joined by ";", fastest first, each a directory, mooncake://HOST:PORT or
+/// redis://HOST:PORT with options, such as "/dev/shm/kv?size=8GiB". "" is the user's cache directory.
+/// A server that is down is an error only if every tier is. `options` may be NULL.
 ///
 /// Threads: any. Keeps no pointer. End `*out_store` with `kvloft_store_close`.
 #[unsafe(no_mangle)]
@@ -56,11 +67,11 @@ pub unsafe extern "C" fn kvloft_store_connect(
         let defaults = StoreOptions::default();
         let options = StoreOptions {
             timeout: timeout(given.timeout_ms).unwrap_or(defaults.timeout),
-            connect_timeout: timeout(given.connect_timeout_ms).unwrap_or(defaults.connect_timeout),
-            copy_threads: if given.copy_threads == 0 {
-                defaults.copy_threads
-            } else {
-                given.copy_threads as usize
+            connect_timeout: timeout(given.connect_timeout_ms),
+            copy_threads: or_default(given.copy_threads as usize, defaults.copy_threads),
+            limits: Limits {
+                operations: or_default(given.max_ops as usize, defaults.limits.operations),
+                bytes: or_default(given.max_bytes, defaults.limits.bytes),
             },
             ..defaults
         };
@@ -69,8 +80,9 @@ pub unsafe extern "C" fn kvloft_store_connect(
     })
 }
 
-/// Waits for the store's operations to retire, and frees the handle. `KVLOFT_ERROR_TIMEOUT` says that some
-/// still use their memory. Caches, borrows, reservations and operations stay valid, and keep the store open.
+/// Waits for operations to retire and for writes behind, and frees the handle. `KVLOFT_ERROR_TIMEOUT` says
+/// in its message whether memory is still in use; each operation still tells when it has retired. Caches,
+/// borrows, reservations and operations stay valid, and keep the store open.
 ///
 /// Threads: any, as the handle's only user. Takes `store`, whatever the status.
 #[unsafe(no_mangle)]
@@ -78,7 +90,39 @@ pub unsafe extern "C" fn kvloft_store_close(store: *mut kvloft_store, timeout_ms
     boundary(|| {
         // SAFETY: the header's pointer rules.
         let store = unsafe { handle::take(store) }?;
-        store.map_or(Ok(()), |store| store.drain(&store.control(timeout(timeout_ms))))
+        store.map_or(Ok(()), |store| {
+            let control = store.control(timeout(timeout_ms));
+            store.close(&control)
+        })
+    })
+}
+
+/// Waits for the writes that were submitted, or went behind to slower tiers, before this call. Those that
+/// were dropped are counted in each tier's stats.
+///
+/// Threads: any. Keeps no pointer.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvloft_store_flush(store: *const kvloft_store, timeout_ms: u32) -> kvloft_status {
+    boundary(|| {
+        // SAFETY: the header's pointer rules.
+        let store = unsafe { handle::shared(store) }?;
+        store.flush(&store.control(timeout(timeout_ms)))
+    })
+}
+
+/// An eventfd for the engine's event loop. It becomes readable whenever one of the store's operations is
+/// done or retires: read 8 bytes from it, then poll the operations. Ask for it before submitting.
+///
+/// Threads: any. The descriptor is the store's, and is closed with it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvloft_store_event_fd(
+    store: *const kvloft_store,
+    out_fd: *mut c_int,
+) -> kvloft_status {
+    // SAFETY: the header's pointer rules.
+    boundary(|| unsafe {
+        output(out_fd, "out_fd")?.write(handle::shared(store)?.event_descriptor()?);
+        Ok(())
     })
 }
 
@@ -96,11 +140,16 @@ unsafe fn run_batch(
         let store = handle::shared(store)?;
         let mut loan = Items::borrow(store, batch.into(), items, n_items, stride)?;
         batch.check(&loan.items)?;
-        Launch { store, timeout_ms, bytes_total: loan.bytes(), out_op }.run(store, move |store, control| {
-            let result = store.run(batch, &mut loan.items, control);
-            loan.give_back();
-            result
-        })
+        let lane = if batch == Batch::Put { Lane::Write } else { Lane::Read };
+        Launch { store, lane, timeout_ms, bytes_total: loan.bytes(), out_op }.run(
+            store,
+            move |store, control| {
+                control.allow_late_retirement();
+                let result = store.run(batch, &mut loan.items, control);
+                loan.give_back();
+                result
+            },
+        )
     })
 }
 
@@ -121,8 +170,9 @@ pub unsafe extern "C" fn kvloft_store_batch_exists(
     unsafe { run_batch(Batch::Exists, store, (items, n_items, stride), timeout_ms, out_op) }
 }
 
-/// Reads and verifies objects, each into memory of exactly its size. Unless an item is done, its memory
-/// is untouched or zeroed. The status is an error only if some item's outcome is `KVLOFT_ITEM_FAILED`.
+/// Reads and verifies objects, each into memory of exactly its size. A miss leaves the memory untouched
+/// or zeroed. The status is an error only if some item's outcome is `KVLOFT_ITEM_FAILED`, as for a name that
+/// only a tier which is down could have.
 ///
 /// Threads: any. Borrows the items and their memory until it returns, or until `*out_op` has retired.
 #[unsafe(no_mangle)]
@@ -173,8 +223,9 @@ pub struct kvloft_purge_request {
 // SAFETY: integers and pointers only, with no padding.
 unsafe impl Growable for kvloft_purge_request {}
 
-/// Removes objects for good, and says how many; `out_count` may be NULL. What is borrowed stays readable
-/// for its borrower. The bytes are not overwritten until their room is used again.
+/// Removes objects for good, slowest tier first, and gives the most that one tier held; `out_count` may be
+/// NULL. It fails, naming the tier, if one cannot be reached. What is borrowed stays readable for its
+/// borrower. The bytes are not overwritten until their room is used again.
 ///
 /// Threads: any. Keeps no pointer.
 #[unsafe(no_mangle)]
@@ -206,12 +257,25 @@ pub unsafe extern "C" fn kvloft_store_purge(
     })
 }
 
+pub const KVLOFT_TIER_MEMORY: u32 = 1;
+pub const KVLOFT_TIER_DISK: u32 = 2;
+pub const KVLOFT_TIER_MOONCAKE: u32 = 3;
+pub const KVLOFT_TIER_VALKEY: u32 = 4;
+
+/// One tier's figures. Those from `budget_bytes` on are 0 for a server.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct kvloft_stats {
     pub struct_size: u32,
-    /// 1 on tmpfs, 0 on a disk.
-    pub in_memory: u32,
+    /// How many tiers the store has.
+    pub n_tiers: u32,
+    /// A `KVLOFT_TIER_*`.
+    pub medium: u32,
+    /// 1 while its breaker is open. It closes by itself when the tier is back.
+    pub is_down: u32,
+    /// This handle's writes behind to the tier: those still to come, and those that it gave up.
+    pub queued_writes: u64,
+    pub dropped_writes: u64,
     pub budget_bytes: u64,
     pub table_bytes: u64,
     /// Room for objects, and so the size of the largest.
@@ -225,27 +289,40 @@ pub struct kvloft_stats {
     pub max_objects: u64,
     /// Open handles, in every process.
     pub handles: u64,
+    /// By every process, in the last day.
+    pub written_bytes: u64,
 }
 
 // SAFETY: integers only, with no padding.
 unsafe impl Growable for kvloft_stats {}
 
-/// Counts what the store holds. It reads the whole table, and no payload.
+/// Reports on a tier, counted from 0. For a directory it reads the whole table, and no payload.
 ///
 /// Threads: any. Keeps no pointer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_store_stats(
     store: *const kvloft_store,
+    tier: u32,
     timeout_ms: u32,
     out_stats: *mut kvloft_stats,
 ) -> kvloft_status {
     boundary(|| {
         // SAFETY: the header's pointer rules.
         let (store, reply) = unsafe { (handle::shared(store)?, Reply::new(out_stats, "out_stats")?) };
-        let stats = store.stats(&store.control(timeout(timeout_ms)))?;
+        let tier = store.stats(tier as usize, &store.control(timeout(timeout_ms)))?;
+        let stats = tier.contents.unwrap_or_default();
         reply.write(kvloft_stats {
             struct_size: 0,
-            in_memory: stats.in_memory.into(),
+            n_tiers: store.tiers() as u32,
+            medium: match tier.medium {
+                Medium::Memory => KVLOFT_TIER_MEMORY,
+                Medium::Disk => KVLOFT_TIER_DISK,
+                Medium::Mooncake => KVLOFT_TIER_MOONCAKE,
+                Medium::Valkey => KVLOFT_TIER_VALKEY,
+            },
+            is_down: tier.is_down.into(),
+            queued_writes: tier.queued_writes,
+            dropped_writes: tier.dropped_writes,
             budget_bytes: stats.budget_bytes,
             table_bytes: stats.table_bytes,
             capacity_bytes: stats.capacity_bytes,
@@ -255,6 +332,7 @@ pub unsafe extern "C" fn kvloft_store_stats(
             objects: stats.objects,
             max_objects: stats.max_objects,
             handles: stats.handles,
+            written_bytes: stats.written_bytes,
         });
         Ok(())
     })

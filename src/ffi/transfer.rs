@@ -18,6 +18,7 @@ use crate::{
     cache::{Load, Save, Saved},
     error::ensure,
     memory::{EngineEvent, EngineStream, Layers, await_event},
+    op::Lane,
 };
 
 /// Safety: the event is NULL, or stays live until the work has retired.
@@ -93,7 +94,13 @@ pub unsafe extern "C" fn kvloft_cache_save(
         let numbers = page_numbers(given.pages, given.n_pages, "pages")?;
         cache.check_save(&sequence, &save, numbers.len())?;
         let (store, pages) = (cache.store(), pool.read(numbers)?);
-        let launch = Launch { store, timeout_ms: given.timeout_ms, bytes_total: pages.bytes(), out_op };
+        let launch = Launch {
+            store,
+            lane: Lane::Write,
+            timeout_ms: given.timeout_ms,
+            bytes_total: pages.bytes(),
+            out_op,
+        };
         launch.run(cache, move |cache, control| {
             let Saved { prefix, written } = cache.save(&sequence, save, &pages, control);
             let (n_good, n_copied) = (prefix.blocks as u32, written as u32);
@@ -161,7 +168,7 @@ pub unsafe extern "C" fn kvloft_cache_load(
         let (layers, signals) = (!out_layers.is_null()).then(|| Layers::new(pool)).unzip();
         (load.after, load.signals) = (event(given.after_event), signals);
         let (store, bytes_total) = (cache.store(), pages.bytes());
-        Launch { store, timeout_ms: given.timeout_ms, bytes_total, out_op }.run(
+        Launch { store, lane: Lane::Read, timeout_ms: given.timeout_ms, bytes_total, out_op }.run(
             cache,
             move |cache, control| {
                 let prefix = cache.load(load, &mut pages, control);
@@ -267,7 +274,8 @@ pub unsafe extern "C" fn kvloft_pool_copy(
         let mut to = target.pool.write(page_numbers(given.to_pages, given.n_pages, "to_pages")?)?;
         to.check_copy(&from)?;
         let (store, after) = (&target.store, event(given.after_event));
-        let launch = Launch { store, timeout_ms: given.timeout_ms, bytes_total: to.bytes(), out_op };
+        let launch =
+            Launch { store, lane: Lane::Read, timeout_ms: given.timeout_ms, bytes_total: to.bytes(), out_op };
         launch.run(store, move |store, control| {
             await_event(after, control)?;
             to.copy_from(&from, store.copier(), control)

@@ -64,6 +64,6 @@ pub(super) fn shorten(digest: &Digest) -> [u8; 16] {
     std::array::from_fn(|index| digest[index])
 }
 
-pub(super) fn hex(bytes: &[u8; 16]) -> String {
-    format!("{:032x}", u128::from_be_bytes(*bytes))
+pub(super) fn hex(bytes: &[u8; 16]) -> [u8; 32] {
+    std::array::from_fn(|at| b"0123456789abcdef"[usize::from(bytes[at / 2] >> (4 - at % 2 * 4) & 15)])
 }

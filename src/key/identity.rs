@@ -80,7 +80,7 @@ impl From<&Digest> for IdentityDigest {
 
 impl fmt::Display for IdentityDigest {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(&hex(&self.0))
+        hex(&self.0).escape_ascii().fmt(out)
     }
 }
 

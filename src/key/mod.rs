@@ -6,8 +6,8 @@ mod name;
 mod scope;
 
 pub use identity::{Identity, IdentityDigest, Space, SpaceKind};
-pub use name::{Name, Selector, Variant};
-pub(crate) use name::{block_name, object_name};
+pub(crate) use name::BlockName;
+pub use name::{Name, NameBuf, Selector, Variant};
 pub use scope::{Adapter, Key, Media, Scope, Tenant};
 
 /// A BLAKE3 hash.

@@ -1,6 +1,6 @@
 //! Object names, and how a purge picks them.
 
-use std::fmt;
+use std::{fmt, io::Write};
 
 use super::{IdentityDigest, Key, SpaceKind, Tenant, encode::hex};
 use crate::{Result, error::ensure};
@@ -8,7 +8,7 @@ use crate::{Result, error::ensure};
 const CACHE_PREFIX: &str = "kv1";
 
 /// 1 to 255 bytes, with no NUL.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Name<'a>(&'a [u8]);
 
 impl<'a> Name<'a> {
@@ -24,6 +24,22 @@ impl<'a> Name<'a> {
 
     pub fn as_bytes(self) -> &'a [u8] {
         self.0
+    }
+}
+
+/// A name that owns its bytes.
+#[derive(Clone, Debug)]
+pub struct NameBuf(Vec<u8>);
+
+impl NameBuf {
+    pub fn as_name(&self) -> Name<'_> {
+        Name(&self.0)
+    }
+}
+
+impl From<Name<'_>> for NameBuf {
+    fn from(name: Name<'_>) -> Self {
+        Self(name.0.into())
     }
 }
 
@@ -50,19 +66,39 @@ pub enum Variant {
 }
 
 impl Variant {
-    pub(crate) fn as_str(self) -> &'static str {
+    fn as_str(self) -> &'static str {
         if self == Self::Clean { "clean" } else { "tainted" }
     }
 }
 
 /// What the names of all of a block's objects begin with.
-pub fn block_name(tenant: Tenant, identity: IdentityDigest, key: Key) -> String {
-    format!("{CACHE_PREFIX}/{}/{identity}/{}", hex(&tenant.0), hex(&key.0))
+#[derive(Clone, Copy)]
+pub struct BlockName {
+    pub tenant: Tenant,
+    pub identity: IdentityDigest,
+    pub key: Key,
 }
 
-pub fn object_name(block_name: &str, space: u32, shard: u32, kind: SpaceKind, variant: Variant) -> String {
-    let kind = if kind == SpaceKind::Blocks { "block" } else { "checkpoint" };
-    format!("{block_name}/{space}/{shard}/{kind}/{}", variant.as_str())
+impl BlockName {
+    fn and(self, rest: fmt::Arguments<'_>) -> NameBuf {
+        let mut name = Vec::with_capacity(128);
+        name.extend(CACHE_PREFIX.as_bytes());
+        for digest in [self.tenant.0, self.identity.0, self.key.0] {
+            name.push(b'/');
+            name.extend(hex(&digest));
+        }
+        let _ = write!(name, "/{rest}");
+        NameBuf(name)
+    }
+
+    pub fn object(self, space: u32, shard: u32, kind: SpaceKind, variant: Variant) -> NameBuf {
+        let kind = if kind == SpaceKind::Blocks { "block" } else { "checkpoint" };
+        self.and(format_args!("{space}/{shard}/{kind}/{}", variant.as_str()))
+    }
+
+    pub fn group(self, variant: Variant) -> NameBuf {
+        self.and(format_args!("{}", variant.as_str()))
+    }
 }
 
 /// The names that meet every condition given. With none, all names.
@@ -74,18 +110,39 @@ pub struct Selector<'a> {
 }
 
 impl Selector<'_> {
-    pub fn matcher(&self) -> impl Fn(&[u8]) -> bool {
-        let (tenant, identity) =
-            (self.tenant.map(|tenant| hex(&tenant.0)), self.identity.map(|digest| hex(&digest.0)));
-        let cache = (tenant.is_some() || identity.is_some()).then(|| CACHE_PREFIX.to_owned());
-        let wanted = [cache, tenant, identity];
+    /// What the names begin with, where `None` is any byte. The digests have fixed widths, so this can
+    /// say every condition. `None` if no name can meet them all.
+    pub fn pattern(&self) -> Option<Vec<Option<u8>>> {
+        let mut pattern: Vec<_> = self.prefix.iter().copied().map(Some).collect();
+        let digests = [self.tenant.map(|tenant| tenant.0), self.identity.map(|identity| identity.0)];
+        let mut required = Vec::new();
+        for (index, digest) in
+            digests.iter().enumerate().filter_map(|(index, digest)| Some((index, (*digest)?)))
+        {
+            required.push((0, CACHE_PREFIX.as_bytes().to_vec()));
+            required.push((CACHE_PREFIX.len() + index * 33, [&b"/"[..], &hex(&digest), b"/"].concat()));
+        }
+        for (start, text) in required {
+            pattern.resize(pattern.len().max(start + text.len()), None);
+            for (slot, byte) in pattern[start..].iter_mut().zip(text) {
+                if *slot.get_or_insert(byte) != byte {
+                    return None;
+                }
+            }
+        }
+        (pattern.len() <= Name::MAX_BYTES && !pattern.contains(&Some(0))).then_some(pattern)
+    }
+
+    pub fn matcher(&self) -> impl Fn(&[u8]) -> bool + use<> {
+        let pattern = self.pattern();
         move |name| {
-            let mut parts = name.split(|&byte| byte == b'/');
-            name.starts_with(self.prefix)
-                && wanted.iter().all(|wanted| {
-                    let part = parts.next();
-                    wanted.as_ref().is_none_or(|wanted| part == Some(wanted.as_bytes()))
-                })
+            pattern.as_ref().is_some_and(|pattern| {
+                pattern.len() <= name.len()
+                    && pattern
+                        .iter()
+                        .zip(name)
+                        .all(|(wanted, byte)| wanted.is_none_or(|wanted| wanted == *byte))
+            })
         }
     }
 }

@@ -101,6 +101,10 @@ impl Region {
         !matches!(self.backing, Backing::Cuda { .. } | Backing::File { .. })
     }
 
+    pub(crate) fn host_addresses(&self) -> Option<Range<usize>> {
+        self.is_on_host().then_some(self.addresses.start as usize..self.addresses.end as usize)
+    }
+
     /// The host address of `size` bytes at `offset`.
     pub(crate) fn locate(&self, offset: u64, size: u64) -> Result<usize> {
         ensure!(self.is_on_host(), Invalid, "a segment names CUDA or file memory, which only pools reach");
@@ -175,14 +179,13 @@ impl Regions {
         id
     }
 
-    pub fn unregister(&self, id: u64) -> Result<()> {
+    /// `release` runs when nothing uses the region, and may still refuse.
+    pub fn unregister(&self, id: u64, release: impl FnOnce(&Region) -> Result<()>) -> Result<()> {
         let mut regions = self.0.write();
         let region = regions.get_mut(&id).ok_or_else(|| unknown(id))?;
-        ensure!(
-            Arc::get_mut(region).is_some(),
-            Busy,
-            "region {id} is in use by a pool, or by an operation that has not retired"
-        );
+        let busy =
+            || error!(Busy, "region {id} is in use by a pool, or by an operation that has not retired");
+        release(Arc::get_mut(region).ok_or_else(busy)?)?;
         regions.remove(&id);
         Ok(())
     }

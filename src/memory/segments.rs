@@ -106,6 +106,27 @@ impl<'a> Segments<'a> {
         })
     }
 
+    /// The memory, if it is all in one piece.
+    fn contiguous(&self) -> Option<*mut [u8]> {
+        self.pieces(0..self.len()).next().filter(|(piece, _)| piece.end == self.len()).map(|(_, bytes)| bytes)
+    }
+
+    pub(crate) fn addresses(&self) -> Option<Range<usize>> {
+        self.contiguous().map(|bytes| bytes.addr()..bytes.addr() + bytes.len())
+    }
+
+    #[cfg(feature = "valkey")]
+    pub(crate) fn as_slice(&self) -> Option<&[u8]> {
+        // SAFETY: the memory is on loan to this list.
+        self.contiguous().map(|bytes| unsafe { &*bytes })
+    }
+
+    #[cfg(feature = "valkey")]
+    pub(crate) fn as_mut_slice(&mut self) -> Option<&mut [u8]> {
+        // SAFETY: the memory is on loan to this list, and writable.
+        self.contiguous().filter(|_| self.writable).map(|bytes| unsafe { &mut *bytes })
+    }
+
     pub(crate) fn zero(&mut self) {
         assert!(self.writable);
         for (_, piece) in self.pieces(0..self.len()) {

@@ -6,6 +6,7 @@ use std::{
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
+        mpsc::{self, RecvTimeoutError},
     },
     thread::{self, JoinHandle},
     time::{Duration, Instant},
@@ -13,7 +14,8 @@ use std::{
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use crate::{Error, Result, sys};
+use super::Control;
+use crate::{Error, Result, error::error, sys};
 
 /// Waking a thread takes as long as copying a megabyte, so one stays up this long for the next job.
 const LINGER: Duration = Duration::from_micros(50);
@@ -49,8 +51,8 @@ impl Workers {
         self.max_threads
     }
 
-    pub fn spawn(&self, job: impl FnOnce() + Send + 'static) -> Result<()> {
-        let mut state = self.shared.state.lock();
+    /// Starts a thread if one more job would find none free. It fails only if there is then none at all.
+    fn grow(&self, state: &mut State) -> Result<()> {
         if state.threads.len() < self.max_threads.min(state.busy + state.jobs.len() + 1) {
             let shared = self.shared.clone();
             match sys::thread::spawn(self.name, move || shared.work()) {
@@ -59,6 +61,18 @@ impl Workers {
                 Err(_) => {}
             }
         }
+        Ok(())
+    }
+
+    /// After this, `spawn` cannot fail.
+    pub fn start(&self) -> Result<()> {
+        let mut state = self.shared.state.lock();
+        if state.threads.is_empty() { self.grow(&mut state) } else { Ok(()) }
+    }
+
+    pub fn spawn(&self, job: impl FnOnce() + Send + 'static) -> Result<()> {
+        let mut state = self.shared.state.lock();
+        self.grow(&mut state)?;
         state.jobs.push_back(Box::new(job));
         self.shared.queued.store(state.jobs.len(), Relaxed);
         drop(state);
@@ -66,11 +80,40 @@ impl Workers {
         Ok(())
     }
 
+    /// For a call that may block for longer than its caller can wait. It is skipped if the caller has given
+    /// up before it starts, and otherwise runs to its end.
+    pub fn call<T: Send + 'static>(&self, call: impl FnOnce() -> T + Send + 'static) -> Result<Pending<T>> {
+        let (answer, wanted) = (mpsc::sync_channel(1), Arc::new(()));
+        let is_wanted = Arc::downgrade(&wanted);
+        self.spawn(move || {
+            if is_wanted.strong_count() > 0 {
+                let _ = answer.0.send(call());
+            }
+        })?;
+        Ok(Pending { answer: answer.1, _wanted: wanted })
+    }
+
     /// For work that is only a help: drops the job if the threads are far behind, or there are none.
     pub fn offer(&self, job: impl FnOnce() + Send + 'static) {
         if self.shared.queued.load(Relaxed) < 4 * self.max_threads {
             let _ = self.spawn(job);
         }
+    }
+}
+
+/// The answer to a call, which may not have come yet.
+pub struct Pending<T> {
+    answer: mpsc::Receiver<T>,
+    _wanted: Arc<()>,
+}
+
+impl<T> Pending<T> {
+    pub fn wait(self, control: &Control) -> Result<T> {
+        control.retry(|wait| match self.answer.recv_timeout(wait) {
+            Ok(answer) => Some(Ok(answer)),
+            Err(RecvTimeoutError::Timeout) => None,
+            Err(RecvTimeoutError::Disconnected) => Some(Err(error!(Internal, "a worker thread failed"))),
+        })?
     }
 }
 
@@ -104,15 +147,15 @@ impl Shared {
 
 impl Drop for Workers {
     fn drop(&mut self) {
-        let threads = {
-            let mut state = self.shared.state.lock();
-            state.closing = true;
-            std::mem::take(&mut state.threads)
-        };
+        let mut state = self.shared.state.lock();
+        state.closing = true;
+        let (threads, is_idle) =
+            (std::mem::take(&mut state.threads), state.busy == 0 && state.jobs.is_empty());
+        drop(state);
         self.shared.wake.notify_all();
-        // A job may hold the last reference to the pool's owner, and a thread cannot join itself.
-        for other in threads.into_iter().filter(|other| other.thread().id() != thread::current().id()) {
-            let _ = other.join();
+        // A busy thread may be stuck on a dead peer, or be this one. It ends by itself.
+        if is_idle {
+            threads.into_iter().for_each(|thread| drop(thread.join()));
         }
     }
 }

@@ -1,6 +1,11 @@
 //! One object of a batch.
 
-use crate::{Result, error::ensure, key::Name, memory::Segments};
+use crate::{
+    Result,
+    error::ensure,
+    key::{Name, NameBuf},
+    memory::Segments,
+};
 
 /// What happened to one item.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,6 +19,8 @@ pub enum Outcome {
     Damaged,
     /// The object is larger than the store, or than what may be evicted for it.
     NoRoom,
+    /// The tier has written its bytes for the day.
+    WriteLimit,
     /// It is not known; the call's error says why.
     Failed,
 }
@@ -61,6 +68,35 @@ pub struct Item<'a> {
     /// Given to a reserve, and otherwise filled in with the object's true size.
     pub size: u64,
     pub outcome: Outcome,
+    /// Filled in by a get. A copy to another tier is stored only if its bytes still have this checksum.
+    pub checksum: Option<u64>,
+}
+
+/// All that a put says of an object but its bytes.
+#[derive(Clone, Debug)]
+pub struct Label {
+    pub name: NameBuf,
+    pub parent: Option<NameBuf>,
+    pub group: Option<NameBuf>,
+    pub priority: i8,
+    pub metadata: Metadata,
+}
+
+impl Label {
+    pub fn of(item: &Item<'_>) -> Self {
+        let (parent, group) = (item.parent.map(Into::into), item.group.map(Into::into));
+        Self { name: item.name.into(), parent, group, priority: item.priority, metadata: item.metadata }
+    }
+
+    pub fn item(&self) -> Item<'_> {
+        Item {
+            parent: self.parent.as_ref().map(NameBuf::as_name),
+            group: self.group.as_ref().map(NameBuf::as_name),
+            priority: self.priority,
+            metadata: self.metadata,
+            ..Item::new(self.name.as_name())
+        }
+    }
 }
 
 impl<'a> Item<'a> {
@@ -74,11 +110,21 @@ impl<'a> Item<'a> {
             bytes: Segments::default(),
             size: 0,
             outcome: Outcome::Failed,
+            checksum: None,
         }
     }
 
     pub fn with_bytes(name: Name<'a>, bytes: impl Into<Segments<'a>>) -> Self {
         Self { bytes: bytes.into(), ..Self::new(name) }
+    }
+
+    pub(super) fn check_unchanged(&self, checksum: u64) -> Result<()> {
+        ensure!(
+            self.checksum.is_none_or(|read| read == checksum),
+            Damaged,
+            "its bytes changed after they were read"
+        );
+        Ok(())
     }
 
     pub(super) fn check_storable(&self, size: u64) -> Result<()> {

@@ -1,33 +1,46 @@
 //! Named bytes outside the engine.
 
+mod behind;
 mod digest;
+mod header;
+mod hold;
 mod item;
+mod level;
 mod local;
+mod mooncake;
+mod object;
+mod report;
+mod stack;
+mod tier;
 mod url;
+#[cfg(feature = "valkey")]
+mod valkey;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    os::fd::RawFd,
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 pub use digest::{digest_file, digest_loaded_binary};
+pub use hold::Borrow;
+pub(crate) use item::Label;
 pub use item::{Item, Metadata, Outcome};
-pub(crate) use local::Pinned;
-pub use local::{Borrow, Eviction, Listing, Reservation, Stats, Verification};
+pub use level::Medium;
+pub use local::{Eviction, Listing, Stats, Verification};
+pub(crate) use object::Pinned;
+pub use object::Reservation;
+use parking_lot::Mutex;
+pub use report::TierStats;
 
-use self::local::Local;
+use self::stack::Stack;
 use crate::{
     Result,
     error::ensure,
     key::{Name, Selector},
-    memory::{Copier, Regions},
-    op::{Control, Operation, Runner},
+    memory::{Copier, Region, Regions},
+    op::{Control, Lane, Limits, Operation, Queue, Until},
 };
-
-/// What every back end does. A batch sets each item's outcome, and returns the first failure.
-trait Tier {
-    fn exists(&self, items: &mut [Item<'_>], control: &Control) -> Result<()>;
-    fn get(&self, items: &mut [Item<'_>], control: &Control) -> Result<()>;
-    fn put(&self, items: &mut [Item<'_>], control: &Control) -> Result<()>;
-    fn purge(&self, selector: &Selector<'_>, control: &Control) -> Result<u64>;
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Batch {
@@ -56,34 +69,55 @@ impl Batch {
 pub struct StoreOptions {
     /// For calls that name none.
     pub timeout: Duration,
-    /// Long, because making a store in memory touches all of it.
-    pub connect_timeout: Duration,
+    /// For each tier. By default a server gets `TIMEOUT`, and a directory minutes to be made.
+    pub connect_timeout: Option<Duration>,
     /// How many threads share a large copy, the caller's included.
     pub copy_threads: usize,
+    pub limits: Limits,
     /// Make no store in a directory that has none, unless the URL gives its size.
     pub must_exist: bool,
 }
 
 impl StoreOptions {
+    pub const TIMEOUT: Duration = Duration::from_secs(5);
     pub const MAX_COPY_THREADS: usize = 64;
 }
 
 impl Default for StoreOptions {
     fn default() -> Self {
         Self {
-            timeout: Duration::from_secs(10),
-            connect_timeout: Duration::from_secs(300),
+            timeout: Self::TIMEOUT,
+            connect_timeout: None,
             copy_threads: std::thread::available_parallelism().map_or(1, |cores| cores.get().min(4)),
+            limits: Limits::default(),
             must_exist: false,
         }
     }
 }
 
 struct Shared {
-    runner: Runner,
-    local: Arc<Local>,
+    queue: Queue,
+    stack: Arc<Stack>,
     regions: Regions,
-    timeout: Duration,
+    claims: Mutex<Vec<Weak<object::Claim>>>,
+    /// How long the last reference waits for writes behind, and for the tiers to close.
+    patience: Duration,
+}
+
+impl Shared {
+    fn flush_behind(&self, control: &Control) -> Result<()> {
+        let flush =
+            |level: &Arc<level::Level>| level.backlog.flush(control).map_err(|error| level.named(error));
+        self.stack.levels.iter().try_for_each(flush)
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        let control = Control::new(self.patience);
+        self.flush_behind(&control).unwrap_or_else(|error| tracing::warn!("closing dropped writes: {error}"));
+        self.stack.close(&control);
+    }
 }
 
 /// A connection to a store. Clones share it, and any thread may use it.
@@ -91,106 +125,124 @@ struct Shared {
 pub struct Store(Arc<Shared>);
 
 impl Store {
+    /// It fails if a directory cannot be opened, a tier is set up wrongly, or every tier is down.
     pub fn connect(url: impl AsRef<[u8]>, options: StoreOptions) -> Result<Self> {
         let (threads, most) = (options.copy_threads, StoreOptions::MAX_COPY_THREADS);
         ensure!((1..=most).contains(&threads), Limit, "copy_threads is {threads}; it must be 1 to {most}");
-        let url = url::parse(url.as_ref())?;
-        let may_create = !options.must_exist || url.size.is_some() || url.is_default;
-        let local =
-            Local::open(&url, may_create, Copier::new(threads), &Control::new(options.connect_timeout))
-                .map_err(|error| error.within(format_args!("store {:?}", url.path)))?;
         Ok(Self(Arc::new(Shared {
-            runner: Runner::new(),
-            local,
+            queue: Queue::new(options.limits),
+            stack: Stack::connect(&url::parse(url.as_ref())?, &options)?,
             regions: Regions::default(),
-            timeout: options.timeout,
+            claims: Mutex::default(),
+            patience: options.timeout,
         })))
+    }
+
+    /// Waits for operations to retire and writes to finish. If this is the last clone, closes the tiers.
+    pub fn close(self, control: &Control) -> Result<()> {
+        let retire = |lane| self.0.queue.wait_for(lane, Until::Retired, control);
+        let result = retire(Lane::Read).and(retire(Lane::Write)).and(self.0.flush_behind(control));
+        if let Some(mut shared) = Arc::into_inner(self.0) {
+            shared.patience = control.check().unwrap_or_default();
+        }
+        result
     }
 
     /// Starts a call's clock. `None` is the store's own timeout.
     pub fn control(&self, timeout: Option<Duration>) -> Control {
-        Control::new(timeout.unwrap_or(self.0.timeout))
+        Control::new(timeout.unwrap_or(self.0.stack.timeout))
+    }
+
+    pub fn tiers(&self) -> usize {
+        self.0.stack.levels.len()
+    }
+
+    pub(crate) fn has_remote_tier(&self) -> bool {
+        self.0.stack.levels.iter().any(|level| level.local.is_none())
+    }
+
+    /// The size of the largest object, unless a server decides that.
+    pub fn capacity(&self) -> Option<u64> {
+        self.0.stack.levels.iter().try_fold(0, |most, level| Some(level.local.as_ref()?.capacity().max(most)))
     }
 
     /// Runs a batch on this thread. It is an error only if some item's outcome is `Failed`.
     pub fn run(&self, batch: Batch, items: &mut [Item<'_>], control: &Control) -> Result<()> {
         batch.check(items)?;
-        items.iter_mut().for_each(|item| item.outcome = Outcome::Failed);
+        items.iter_mut().for_each(|item| item.checksum = None);
         match batch {
-            Batch::Exists => self.0.local.exists(items, control),
-            Batch::Get => self.0.local.get(items, control),
-            Batch::Put => self.0.local.put(items, control),
+            Batch::Exists => self.0.stack.look_up(items, |tier, items| tier.exists(items, control)),
+            Batch::Get => self.0.stack.get(items, control),
+            Batch::Put => self.0.stack.put(items, control),
         }
+    }
+
+    /// As a batch of `Exists`, for a caller that needs only the outcomes.
+    pub(crate) fn contains(&self, items: &mut [Item<'_>], control: &Control) -> Result<()> {
+        self.0.stack.look_up(items, |tier, items| tier.contains(items, control))
+    }
+
+    /// Marks as done the items that a put would find in the fastest tier, and sees that the slower ones get
+    /// them too. A failure is left for the put to meet.
+    pub(crate) fn skip_stored(&self, items: &mut [Item<'_>], control: &Control) {
+        let (stack, mut items) = (&self.0.stack, items.iter_mut().collect::<stack::Refs<'_, '_>>());
+        let _ = stack.levels[0].run(&mut items, |tier, items| tier.contains(items, control));
+        let stored = items.iter().filter(|item| item.outcome == Outcome::Done);
+        stored.for_each(|item| stack.write_behind(item, 0, 1..stack.levels.len()));
     }
 
     /// Runs work on one of the store's threads.
     pub fn submit(
         &self,
+        lane: Lane,
         control: Control,
         bytes_total: u64,
         work: impl FnOnce(&Control) -> Result<()> + Send + 'static,
     ) -> Result<Arc<Operation>> {
-        self.0.runner.submit(control, bytes_total, work)
+        self.0.queue.submit(lane, control, bytes_total, work)
     }
 
-    /// Waits for all submitted work to retire.
-    pub fn drain(&self, control: &Control) -> Result<()> {
-        self.0.runner.drain(control)
+    /// A descriptor that becomes readable whenever an operation is done or retires.
+    pub fn event_descriptor(&self) -> Result<RawFd> {
+        self.0.queue.event_descriptor()
     }
 
-    /// Room for `item.size` bytes, to fill and commit. `None` if the name is there or there is no room.
-    pub fn reserve(&self, item: &mut Item<'_>, control: &Control) -> Result<Option<Reservation>> {
-        item.check_storable(item.size)?;
-        item.outcome = Outcome::Failed;
-        self.0.local.reserve(item, control)
-    }
-
-    /// An object's verified bytes. `None` if it is missing or damaged.
-    pub fn borrow(&self, item: &mut Item<'_>, control: &Control) -> Result<Option<Borrow>> {
-        let Some(pinned) = self.pin(item) else { return Ok(None) };
-        item.outcome = Outcome::Failed;
-        let borrow = pinned.open(control)?;
-        item.outcome = if borrow.is_some() { Outcome::Done } else { Outcome::Damaged };
-        Ok(borrow)
-    }
-
-    /// Whether a name is there, for a caller that watches its own deadline.
-    pub(crate) fn contains(&self, item: &mut Item<'_>) -> bool {
-        self.0.local.look_up(item).is_ok()
-    }
-
-    /// Holds an object in place without reading it.
-    pub(crate) fn pin(&self, item: &mut Item<'_>) -> Option<Arc<Pinned>> {
-        self.0.local.pin(item)
+    /// Waits for the writes that were submitted or went behind before this call.
+    pub fn flush(&self, control: &Control) -> Result<()> {
+        self.0.queue.wait_for(Lane::Write, Until::Done, control)?;
+        self.0.flush_behind(control)
     }
 
     /// Removes objects for good, pinned or not, and says how many.
     pub fn purge(&self, selector: &Selector<'_>, control: &Control) -> Result<u64> {
-        self.0.local.purge(selector, control)
+        self.0.queue.wait_for(Lane::Write, Until::Done, control)?;
+        self.purge_claims(selector);
+        self.0.stack.purge(selector, control)
     }
 
     /// Removes an object and the rest of its group, unless one of them is pinned.
     pub fn evict(&self, name: Name<'_>, control: &Control) -> Result<Eviction> {
-        self.0.local.evict(name, control)
+        self.0.stack.evict(name, control)
     }
 
-    /// Every object, in no order. It reads no payload.
-    pub fn list(&self) -> impl Iterator<Item = Listing> {
-        self.0.local.list()
+    /// The tiers may use registered host memory in place.
+    pub fn register(&self, region: Arc<Region>) -> u64 {
+        if let Some(addresses) = region.host_addresses() {
+            self.0.stack.levels.iter().for_each(|level| level.tier.register(addresses.clone()));
+        }
+        self.0.regions.register(region)
     }
 
-    /// The size of the largest object.
-    pub fn capacity(&self) -> u64 {
-        self.0.local.capacity()
-    }
-
-    pub fn stats(&self, control: &Control) -> Result<Stats> {
-        self.0.local.stats(control)
-    }
-
-    /// Checks the table and every object, and drops what is damaged.
-    pub fn verify(&self, control: &Control) -> Result<Verification> {
-        self.0.local.verify(control)
+    pub fn unregister(&self, id: u64) -> Result<()> {
+        self.0.regions.unregister(id, |region| {
+            let (Some(addresses), control) = (region.host_addresses(), self.control(None)) else {
+                return Ok(());
+            };
+            let unregister = |level: &Arc<level::Level>| {
+                level.tier.unregister(&addresses, &control).map_err(|error| level.named(error))
+            };
+            self.0.stack.levels.iter().try_for_each(unregister)
+        })
     }
 
     pub(crate) fn regions(&self) -> &Regions {
@@ -198,6 +250,6 @@ impl Store {
     }
 
     pub(crate) fn copier(&self) -> &Copier {
-        self.0.local.copier()
+        &self.0.stack.copier
     }
 }

@@ -113,3 +113,29 @@ impl Drop for Mapping {
         let _ = unsafe { mm::munmap(self.reserved, self.reserved_len) };
     }
 }
+
+/// Zeroed private bytes, of a size that an outsider may have chosen.
+pub struct Buffer(Mapping);
+
+impl Buffer {
+    pub fn new(len: u64) -> crate::Result<Self> {
+        let mapping = Mapping::private(len.min(isize::MAX as u64) as usize);
+        mapping.map(Self).map_err(|cause| crate::Error::io(format_args!("allocate {len} bytes"), cause))
+    }
+}
+
+impl std::ops::Deref for Buffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the mapping is private, readable and this value's own.
+        unsafe { std::slice::from_raw_parts(self.0.start, self.0.len) }
+    }
+}
+
+impl std::ops::DerefMut for Buffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as `deref`, and it is writable.
+        unsafe { std::slice::from_raw_parts_mut(self.0.start, self.0.len) }
+    }
+}

@@ -2,8 +2,11 @@
 
 pub mod cuda;
 pub mod directory;
+pub mod event;
 pub mod file;
 pub mod fork;
 pub mod host;
 pub mod map;
+pub mod mooncake;
+pub mod net;
 pub mod thread;

@@ -11,7 +11,7 @@ const OPTIONS: &str = "size=1M&objects=48";
 
 fn object(id: u64) -> (String, Vec<u8>, Kin) {
     let kin = Kin {
-        parent: (id % 4 != 0).then(|| format!("o{}", id - 1)),
+        parent: (!id.is_multiple_of(4)).then(|| format!("o{}", id - 1)),
         group: (id % 10 < 2).then(|| format!("g{}", id / 10)),
         priority: 0,
     };
@@ -84,7 +84,7 @@ fn a_flipped_payload_is_named_and_dropped_alone() {
         put_objects(&tested, 1..4);
         let arena = fs::File::options().write(true).open(directory.path().join("kvloft.arena")).unwrap();
         arena.write_all_at(b"xx", 100).unwrap();
-        let report = tested.store.verify(&tested.store.control(None)).unwrap();
+        let report = tested.store.verify(0, &tested.store.control(None)).unwrap();
         assert_eq!((report.damaged_names, report.good_objects), (vec![b"o1".to_vec()], 2));
         assert_eq!(tested.faults(), 0);
         put_objects(&tested, 1..4);

@@ -41,7 +41,7 @@ fn a_chain_longer_than_the_store_keeps_its_head() {
     let (tested, _directory) = in_memory("size=4M");
     let links = (0..200).map(|index| link("long", index));
     let stored = links.filter(|(name, kin)| tested.put_with(name, BLOCK, kin) == Outcome::Done).count();
-    assert_eq!(stored as u64, tested.store.capacity() / BLOCK.len() as u64);
+    assert_eq!(stored as u64, tested.store.capacity().unwrap() / BLOCK.len() as u64);
     assert_eq!(head_of(&tested, "long", 200), stored);
 }
 

@@ -85,17 +85,17 @@ impl Tested {
     }
 
     fn stats(&self) -> Stats {
-        self.store.stats(&self.store.control(None)).unwrap()
+        self.store.stats(0, &self.store.control(None)).unwrap().contents.unwrap()
     }
 
     /// How many faults a verify finds, with those that this handle has mended by itself.
     fn faults(&self) -> u64 {
-        let report = self.store.verify(&self.store.control(None)).unwrap();
+        let report = self.store.verify(0, &self.store.control(None)).unwrap();
         report.table_faults + report.damaged_names.len() as u64
     }
 
     fn assert_all_room_can_be_used(&self) {
-        let bytes = bytes_for(0, self.store.capacity() as usize);
+        let bytes = bytes_for(0, self.store.capacity().unwrap() as usize);
         assert_eq!(self.put("all the room", &bytes), Outcome::Done);
         assert_eq!(self.get("all the room", &bytes), Outcome::Done);
     }

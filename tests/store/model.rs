@@ -93,7 +93,12 @@ impl Run {
             }
             98 => self.handles[handle] = Tested::open(&tested.path, ""),
             _ => {
-                let listed: BTreeMap<_, _> = store.list().map(|it| (it.name, it.size as usize)).collect();
+                let listed: BTreeMap<_, _> = store
+                    .list(0, &control)
+                    .unwrap()
+                    .into_iter()
+                    .map(|it| (it.name, it.size as usize))
+                    .collect();
                 assert_eq!(
                     listed,
                     self.model.iter().map(|(name, it)| (name.clone().into(), it.len())).collect()

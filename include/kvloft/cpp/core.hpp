@@ -129,6 +129,12 @@ public:
         while (!state.retired) state = state_after(UINT32_MAX);
         check(state.status);
     }
+    // Until it is done, which its timeout bounds. It may not have retired.
+    kvloft_op_state wait_done() const {
+        auto state = detail::sized<kvloft_op_state>();
+        while (!state.done) check(kvloft_op_wait_done(get(), UINT32_MAX, &state));
+        return state;
+    }
     void cancel() const { check(kvloft_op_cancel(get())); }
     kvloft_op *get() const noexcept { return op_.get(); }
 

@@ -73,6 +73,8 @@ public:
     StoreOptions &timeout(Timeout timeout) { return raw.timeout_ms = timeout.ms(), *this; }
     StoreOptions &connect_timeout(Timeout timeout) { return raw.connect_timeout_ms = timeout.ms(), *this; }
     StoreOptions &copy_threads(uint32_t threads) { return raw.copy_threads = threads, *this; }
+    StoreOptions &max_ops(uint64_t ops) { return raw.max_ops = ops, *this; }
+    StoreOptions &max_bytes(uint64_t bytes) { return raw.max_bytes = bytes, *this; }
 
     kvloft_store_options raw = detail::sized<kvloft_store_options>();
 };
@@ -145,10 +147,16 @@ public:
         return purge(request, timeout);
     }
 
-    kvloft_stats stats(Timeout timeout = {}) const {
+    kvloft_stats stats(uint32_t tier = 0, Timeout timeout = {}) const {
         auto stats = detail::sized<kvloft_stats>();
-        check(kvloft_store_stats(handle(), timeout.ms(), &stats));
+        check(kvloft_store_stats(handle(), tier, timeout.ms(), &stats));
         return stats;
+    }
+    void flush(Timeout timeout = {}) const { check(kvloft_store_flush(handle(), timeout.ms())); }
+    int event_fd() const {
+        int descriptor;
+        check(kvloft_store_event_fd(handle(), &descriptor));
+        return descriptor;
     }
 
     // The store remembers these, so that a restart does not read the file again.

@@ -6,7 +6,10 @@ use std::{
     io,
     ops::Range,
     slice,
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
 };
 
 use super::pages::Extent;
@@ -30,7 +33,7 @@ struct Mapped {
 pub struct Arena {
     file: File,
     mapped: Option<Mapped>,
-    pub copier: Copier,
+    pub copier: Arc<Copier>,
 }
 
 /// Where an object lies.
@@ -100,7 +103,7 @@ impl Window {
 }
 
 impl Arena {
-    pub fn open(file: File, len: u64, in_memory: bool, copier: Copier) -> Result<Self> {
+    pub fn open(file: File, len: u64, in_memory: bool, copier: Arc<Copier>) -> Result<Self> {
         let map = || -> io::Result<Mapped> {
             Ok(Mapped {
                 readable: Mapping::whole(&file, len, Access::Read)?,

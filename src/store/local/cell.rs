@@ -22,8 +22,9 @@ pub fn check(wide: u64, narrow: u32) -> u32 {
     (mixed >> 32) as u32 | 1
 }
 
-/// Used under the writers' lock only.
+/// Written under the writers' lock only.
 #[repr(C)]
+#[derive(Default)]
 pub struct Cell([AtomicU64; 2]);
 
 impl Cell {

@@ -21,6 +21,7 @@ mod slot;
 mod survey;
 #[allow(unsafe_code)]
 mod table;
+mod wear;
 mod writer;
 
 use std::{
@@ -50,7 +51,11 @@ use self::{
     table::{Chore, Table},
     writer::{MAX_GROUP, Reserved, Writer},
 };
-use super::{Item, Outcome, Tier, url::LocalUrl};
+use super::{
+    Item, Outcome,
+    tier::{Items, Tier},
+    url::LocalUrl,
+};
 use crate::{
     Error, ErrorKind, Result,
     error::error,
@@ -70,10 +75,17 @@ pub struct Local {
     slot: Slot,
     turns: Mutex<()>,
     table_faults: AtomicU64,
+    /// The most bytes that all handles together may write in a day.
+    daily_writes: Option<u64>,
 }
 
 impl Local {
-    pub fn open(url: &LocalUrl, may_create: bool, copier: Copier, control: &Control) -> Result<Arc<Self>> {
+    pub fn open(
+        url: &LocalUrl,
+        may_create: bool,
+        copier: Arc<Copier>,
+        control: &Control,
+    ) -> Result<Arc<Self>> {
         let files = files::open(url, may_create, control)?;
         let table = Table::map(&files.table, files.format)?;
         let arena = Arena::open(files.arena, files.format.arena_bytes(), files.in_memory, copier)?;
@@ -82,7 +94,10 @@ impl Local {
             .map_err(|cause| Error::io("lock a slot", cause))?
             .ok_or_else(|| error!(Limit, "it has {MAX_SLOTS} open handles, which is the limit"))?;
         let table_faults = AtomicU64::new(files.mended.into());
-        let local = Self { table, table_file: files.table, arena, slot, turns: Mutex::new(()), table_faults };
+        let daily_writes =
+            url.daily_writes.or((!files.in_memory).then(|| wear::default_limit(files.format.budget)));
+        let turns = Mutex::new(());
+        let local = Self { table, table_file: files.table, arena, slot, turns, table_faults, daily_writes };
 
         // After a reboot, or in a copy of a store, the table's pages may be of different ages.
         let (stored, incarnation) =
@@ -102,12 +117,12 @@ impl Local {
         Ok(Arc::new(local))
     }
 
-    pub fn capacity(&self) -> u64 {
-        self.table.format.arena_bytes()
+    pub fn is_in_memory(&self) -> bool {
+        self.arena.is_in_memory()
     }
 
-    pub fn copier(&self) -> &Copier {
-        &self.arena.copier
+    pub fn capacity(&self) -> u64 {
+        self.table.format.arena_bytes()
     }
 
     /// Runs a change under the writers' lock. If it meets damage, rebuilds and runs it once more.
@@ -170,6 +185,13 @@ impl Local {
         self.table.entries()[found.id as usize].touch(self.table.header().ledger.now());
     }
 
+    /// Counts a hit in a faster tier as a use here too.
+    pub fn refresh(&self, name: Name<'_>) {
+        if let Ok(Some(found)) = self.table.find(name.as_bytes()) {
+            self.touch(&found);
+        }
+    }
+
     /// Decides what a read of a payload came to, and drops the object if it is damaged.
     fn judge_read(&self, found: &Found, checksum: Result<u64>) -> Result<Outcome> {
         let entry = &self.table.entries()[found.id as usize];
@@ -207,6 +229,7 @@ impl Local {
         };
         self.touch(&found);
         let outcome = self.read_unpinned(&found, |place| self.arena.read(place, &mut item.bytes, control));
+        item.checksum = Some(found.record.checksum());
         if !matches!(outcome, Ok(Outcome::Done)) {
             // The pages may have held another tenant's bytes by then.
             item.bytes.zero();
@@ -248,7 +271,7 @@ impl Local {
         let family = Family { parent: hash(item.parent), group: hash(item.group) };
         let mut record = Record::new(name, &item.metadata, item.priority, item.size, family);
         let reserved = match pages_for(item.size) <= self.table.format.pages {
-            true => self.write(control, |writer| writer.reserve(&mut record))?,
+            true => self.write(control, |writer| writer.reserve(&mut record, self.daily_writes))?,
             false => Reserved::NoRoom,
         };
         match reserved {
@@ -259,6 +282,7 @@ impl Local {
                 self.table.note_refusal(self.table.hash(name));
                 Ok(Err(Outcome::NoRoom))
             }
+            Reserved::WriteLimit => Ok(Err(Outcome::WriteLimit)),
             Reserved::GroupFull => {
                 Err(error!(Limit, "its group has {MAX_GROUP} objects, which is the limit"))
             }
@@ -272,6 +296,7 @@ impl Local {
             Err(outcome) => return Ok(outcome),
         };
         let checksum = self.arena.write(&item.bytes, pinned.place(), control)?;
+        item.check_unchanged(checksum)?;
         // A purge that overtook the put counts as having come just after it.
         pinned.commit(checksum, control).map(|_| Outcome::Done)
     }
@@ -292,7 +317,7 @@ impl Local {
 
 /// One item's failure does not stop the others, but the deadline does.
 fn each_item(
-    items: &mut [Item<'_>],
+    items: &mut Items<'_, '_>,
     control: &Control,
     work: impl Fn(&mut Item<'_>) -> Result<Outcome>,
 ) -> Result<()> {
@@ -312,22 +337,30 @@ fn each_item(
 }
 
 impl Tier for Arc<Local> {
-    fn exists(&self, items: &mut [Item<'_>], control: &Control) -> Result<()> {
+    fn exists(&self, items: &mut Items<'_, '_>, control: &Control) -> Result<()> {
         each_item(items, control, |item| {
             Ok(self.look_up(item).map_or_else(|outcome| outcome, |_| Outcome::Done))
         })
     }
 
-    fn get(&self, items: &mut [Item<'_>], control: &Control) -> Result<()> {
+    fn get(&self, items: &mut Items<'_, '_>, control: &Control) -> Result<()> {
         each_item(items, control, |item| self.get_one(item, control))
     }
 
-    fn put(&self, items: &mut [Item<'_>], control: &Control) -> Result<()> {
+    fn put(&self, items: &mut Items<'_, '_>, control: &Control) -> Result<()> {
         each_item(items, control, |item| self.put_one(item, control))
     }
 
     fn purge(&self, selector: &Selector<'_>, control: &Control) -> Result<u64> {
         self.kill_matching(selector, control)
+    }
+
+    fn remove(&self, name: Name<'_>, _: &Control) -> Result<()> {
+        if let Ok(found) = self.look_up(&mut Item::new(name)) {
+            self.table.entries()[found.id as usize].kill(found.state);
+            self.collect(found.id);
+        }
+        Ok(())
     }
 }
 

@@ -65,8 +65,12 @@ impl Pinned {
         Ok(self.local.judge_read(&self.found, checksum)? == Outcome::Done)
     }
 
-    /// Removes the object from the store. Those who hold it keep their bytes.
-    pub fn reject(&self) {
+    /// False once it has been purged, rejected or dropped as damaged.
+    pub fn is_live(&self) -> bool {
+        self.entry().state() == self.found.state
+    }
+
+    fn kill(&self) {
         self.entry().kill(self.found.state);
     }
 
@@ -82,7 +86,7 @@ impl Pinned {
 impl Drop for Pinned {
     fn drop(&mut self) {
         if self.entry().state() == self.found.state && self.found.state.is(Phase::Reserved) {
-            self.reject();
+            self.kill();
         }
         self.local.unpin(self.found.id);
     }
@@ -101,6 +105,10 @@ impl Borrow {
 
     pub fn metadata(&self) -> Metadata {
         self.pinned.found.record.metadata()
+    }
+
+    pub fn checksum(&self) -> u64 {
+        self.pinned.found.record.checksum()
     }
 
     /// As dropping it, but says if damage to the table may have let the bytes change meanwhile.

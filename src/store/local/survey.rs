@@ -18,7 +18,7 @@ use crate::{
     store::{Metadata, Outcome},
 };
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Listing {
     pub name: Vec<u8>,
     pub size: u64,
@@ -32,7 +32,6 @@ pub struct Listing {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Stats {
     pub format_version: u64,
-    pub in_memory: bool,
     pub budget_bytes: u64,
     pub table_bytes: u64,
     /// Room for objects, and so the size of the largest.
@@ -46,6 +45,8 @@ pub struct Stats {
     pub max_objects: u64,
     /// Open handles, in every process.
     pub handles: u64,
+    /// By every process, in the last day.
+    pub written_bytes: u64,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -90,13 +91,13 @@ impl Local {
         self.table.header().open_slots.add_to(&mut handles);
         let mut stats = Stats {
             format_version: VERSION,
-            in_memory: self.arena.is_in_memory(),
             budget_bytes: format.budget,
             table_bytes: format.table_bytes(),
             capacity_bytes: format.arena_bytes(),
             free_bytes: format.arena_bytes(),
             max_objects: format.entries.into(),
             handles: members(&handles).count() as u64,
+            written_bytes: self.table.header().wear.in_last_day(self.table.header().ledger.now()),
             ..Stats::default()
         };
         for (id, entry) in self.table.used_entries() {

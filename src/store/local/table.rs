@@ -21,6 +21,7 @@ use super::{
     ledger::SharedLedger,
     names::Bucket,
     slot::SlotSet,
+    wear::Wear,
 };
 use crate::{
     Error, Result,
@@ -46,8 +47,9 @@ pub struct Header {
     high_water: AtomicU64,
     /// Slots that were claimed and not given back.
     pub open_slots: SlotSet,
+    pub wear: Wear,
     /// Hashes of names that lately found no room.
-    pub refused: [AtomicU64; 487],
+    pub refused: [AtomicU64; 437],
 }
 
 pub struct Table {

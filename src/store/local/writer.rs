@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 use super::{
     cell::{Corrupt, Sound, require},
     entry::{Entry, Id, NO_ID, Phase, Record, State},
+    format::PAGE_BYTES,
     kin::Kin,
     ledger::Ledger,
     names::Found,
@@ -38,6 +39,7 @@ pub enum Reserved {
         extents: Extents,
     },
     NoRoom,
+    WriteLimit,
     GroupFull,
 }
 
@@ -140,8 +142,14 @@ impl<'a> Writer<'a> {
     }
 
     /// Finds an entry and pages for `record`, and fills in its placement.
-    pub fn reserve(&mut self, record: &mut Record) -> Sound<Reserved> {
-        let family = record.family();
+    pub fn reserve(&mut self, record: &mut Record, daily_writes: Option<u64>) -> Sound<Reserved> {
+        let (family, wear) = (record.family(), &self.table.header().wear);
+        let bytes = u64::from(pages_for(record.size())) * PAGE_BYTES;
+        if daily_writes
+            .is_some_and(|limit| wear.in_last_day(self.ledger.tick()).saturating_add(bytes) > limit)
+        {
+            return Ok(Reserved::WriteLimit);
+        }
         if family.group != 0 && self.members(family.group)?.len() == MAX_GROUP {
             return Ok(Reserved::GroupFull);
         }
@@ -153,6 +161,7 @@ impl<'a> Writer<'a> {
         let (id, entry) = self.take_entry()?;
         self.join_group(family.group, id)?;
         let state = State::reserved(self.ledger.tick());
+        wear.add(self.ledger.clock, bytes);
         record.set_placement(self.table.link_extents(&extents));
         entry.write_record(record, self.table.format.seed, state);
         entry.pins.clear();

@@ -1,0 +1,10 @@
+cmake_minimum_required(VERSION 3.20)
+project(kvloft_bench_remote C CXX)
+
+find_package(kvloft CONFIG REQUIRED)
+add_executable(remote main.cpp)
+add_executable(segment_owner ../../tests/remote/segment_owner.c)
+foreach(program remote segment_owner)
+  target_include_directories(${program} PRIVATE ../../c_tests "${MOONCAKE_INCLUDE}")
+  target_link_libraries(${program} kvloft::kvloft dl)
+endforeach()

@@ -1,0 +1,199 @@
+//! Holds objects in place, wherever they lie: pinned in a directory, or pulled from a server.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::{
+    Item, Metadata, Outcome,
+    level::Level,
+    local::{self, Local},
+    stack::{Refs, Stack},
+    tier::{Items, chunks},
+};
+use crate::{Result, memory::Source, op::Control, sys::map::Buffer};
+
+/// A chain is pulled this much at a time, so that a deadline finds a prefix complete.
+const PULL_BYTES: u64 = 16 << 20;
+const PULL_ITEMS: usize = 512;
+/// How long a pull waits for a directory's lock, before it takes private memory.
+const RESERVE_PATIENCE: std::time::Duration = std::time::Duration::from_millis(20);
+
+/// A verified copy of a remote object.
+pub struct Private {
+    bytes: Buffer,
+    metadata: Metadata,
+    checksum: Option<u64>,
+}
+
+pub enum Held {
+    Local { level: usize, pinned: Arc<local::Pinned> },
+    Private(Arc<Private>),
+}
+
+impl Held {
+    /// `None` if the object is damaged, and that copy is then dropped.
+    pub fn open(&self, control: &Control) -> Result<Option<Borrow>> {
+        Ok(match self {
+            Self::Local { pinned, .. } => pinned.clone().open(control)?.map(Lent::Local),
+            Self::Private(copy) => Some(Lent::Private(copy.clone())),
+        }
+        .map(Borrow))
+    }
+
+    pub fn source(&self) -> Source<'_> {
+        match self {
+            Self::Local { pinned, .. } => pinned.source(),
+            Self::Private(copy) => Source::Memory(copy.bytes[..].into()),
+        }
+    }
+
+    pub fn judge(&self, checksum: Result<u64>) -> Result<bool> {
+        match self {
+            Self::Local { pinned, .. } => pinned.judge(checksum),
+            Self::Private(copy) => Ok(copy.checksum == Some(checksum?)),
+        }
+    }
+}
+
+enum Lent {
+    Local(local::Borrow),
+    Private(Arc<Private>),
+}
+
+/// An object's verified bytes.
+pub struct Borrow(Lent);
+
+impl Borrow {
+    pub fn bytes(&self) -> &[u8] {
+        match &self.0 {
+            Lent::Local(borrow) => borrow.bytes(),
+            Lent::Private(copy) => &copy.bytes,
+        }
+    }
+
+    /// As dropping it, but says if damage to a table may have let the bytes change meanwhile.
+    pub fn release(self) -> Result<()> {
+        if let Lent::Local(borrow) = self.0 { borrow.release() } else { Ok(()) }
+    }
+
+    /// Makes `item` a put of these bytes.
+    pub(super) fn as_source<'a>(&'a self, item: Item<'a>) -> Item<'a> {
+        let (metadata, checksum) = match &self.0 {
+            Lent::Local(borrow) => (borrow.metadata(), Some(borrow.checksum())),
+            Lent::Private(copy) => (copy.metadata, copy.checksum),
+        };
+        Item { bytes: self.bytes().into(), size: self.bytes().len() as u64, metadata, checksum, ..item }
+    }
+}
+
+/// Where a remote object is read to.
+enum Landing<'s> {
+    Reserved { room: Box<local::Reservation>, level: usize, local: &'s Arc<Local> },
+    Private(Buffer),
+}
+
+impl Stack {
+    /// Holds each item's object from the fastest of the levels that pass `is_source`, and sets its outcome.
+    /// Remote objects are pulled into the local level `home` if it has room, and else into private memory.
+    pub fn hold(
+        self: &Arc<Self>,
+        items: &mut [Item<'_>],
+        is_source: impl Fn(usize, &Arc<Level>) -> bool,
+        home: Option<usize>,
+        control: &Control,
+    ) -> (Vec<Option<Held>>, Result<()>) {
+        // The items move between lists on the way, and their addresses say which is which.
+        let mut held: FxHashMap<*const Item<'_>, Held> = FxHashMap::default();
+        let result = self.fall_through(items, |index, level, items| {
+            if !is_source(index, level) {
+                items.iter_mut().for_each(|item| item.outcome = Outcome::Missing);
+                return Ok(());
+            }
+            let mut keep =
+                |item: &Item<'_>, object| drop(held.insert(std::ptr::from_ref(item).cast(), object));
+            match &level.local {
+                Some(local) => level.run(items, |_, items| {
+                    for item in items {
+                        if let Some(pinned) = local.pin(item) {
+                            keep(item, Held::Local { level: index, pinned });
+                        }
+                    }
+                    Ok(())
+                }),
+                None => self.pull(index, items, home, control, keep),
+            }
+        });
+        (items.iter().map(|item| held.remove(&std::ptr::from_ref(item))).collect(), result)
+    }
+
+    fn pull(
+        self: &Arc<Self>,
+        source: usize,
+        items: &mut Items<'_, '_>,
+        home: Option<usize>,
+        control: &Control,
+        mut keep: impl FnMut(&Item<'_>, Held),
+    ) -> Result<()> {
+        let level = &self.levels[source];
+        let described = level.run(items, |tier, items| tier.exists(items, control));
+        let mut there: Refs<'_, '_> =
+            items.iter_mut().map(|item| &mut **item).filter(|item| item.outcome == Outcome::Done).collect();
+        there.iter_mut().for_each(|item| item.outcome = Outcome::Failed);
+        let mut home = home.and_then(|index| Some((index, self.levels[index].local.as_ref()?)));
+        for round in chunks(&mut there, PULL_ITEMS, PULL_BYTES, |item| item.size) {
+            let mut landings = round.iter().map(|item| land(item, &mut home)).collect::<Result<Vec<_>>>()?;
+            let reads = round.iter().zip(&mut landings).map(|(item, landing)| match landing {
+                Landing::Reserved { room, .. } => Item::with_bytes(item.name, room.bytes_mut()),
+                Landing::Private(buffer) => Item::with_bytes(item.name, &mut buffer[..]),
+            });
+            let mut reads: Vec<_> = reads.collect();
+            let result = level
+                .run(&mut reads.iter_mut().collect::<Refs<'_, '_>>(), |tier, items| tier.get(items, control));
+            for (item, read) in round.iter_mut().zip(reads) {
+                // Another size or other metadata means that it was replaced since it was described.
+                let is_same = (read.size, read.metadata) == (item.size, item.metadata);
+                item.outcome = match read.outcome {
+                    Outcome::Done | Outcome::WrongSize if !is_same => Outcome::Missing,
+                    outcome => outcome,
+                };
+                item.checksum = read.checksum;
+            }
+            for (item, landing) in
+                round.iter_mut().zip(landings).filter(|(item, _)| item.outcome == Outcome::Done)
+            {
+                match landing {
+                    Landing::Private(bytes) => {
+                        let copy = Private { bytes, metadata: item.metadata, checksum: item.checksum };
+                        keep(item, Held::Private(Arc::new(copy)));
+                    }
+                    Landing::Reserved { room, level, local } => {
+                        item.outcome = Outcome::Failed;
+                        // The bytes are here, so the caller's deadline no longer applies.
+                        room.commit(&Control::new(self.timeout))?;
+                        if let Some(pinned) = local.pin(item) {
+                            keep(item, Held::Local { level, pinned });
+                        }
+                        self.write_behind(item, source, level + 1..source);
+                    }
+                }
+            }
+            result?;
+        }
+        described
+    }
+}
+
+/// Reserving before the read means that a purge meanwhile takes the reservation too.
+fn land<'s>(item: &Item<'_>, home: &mut Option<(usize, &'s Arc<Local>)>) -> Result<Landing<'s>> {
+    let Item { parent, group, priority, metadata, size, .. } = *item;
+    let mut wanted = Item { parent, group, priority, metadata, size, ..Item::new(item.name) };
+    if let Some((level, local)) = *home {
+        match local.reserve(&mut wanted, &Control::new(RESERVE_PATIENCE)) {
+            Ok(Some(room)) => return Ok(Landing::Reserved { room: Box::new(room), level, local }),
+            Ok(None) => {}
+            Err(_) => *home = None,
+        }
+    }
+    Buffer::new(size).map(Landing::Private)
+}

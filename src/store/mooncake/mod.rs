@@ -1,0 +1,369 @@
+//! The Mooncake tier.
+
+mod code;
+mod keys;
+#[allow(unsafe_code)]
+mod link;
+mod round;
+
+use std::{ops::Range, sync::Arc, time::Duration};
+
+use parking_lot::RwLock;
+
+use self::{
+    keys::{Keys, Part, Presence, SPLIT_FROM_BYTES},
+    link::{Connection, Link, Memory, Slab, addresses},
+    round::{Plan, Spot, in_rounds},
+};
+use super::{
+    Item, Outcome,
+    header::Header,
+    stack::Refs,
+    tier::{Items, Tier},
+    url::MooncakeUrl,
+};
+use crate::{
+    Result,
+    key::{Name, Selector},
+    memory::Copier,
+    op::{Control, Pending},
+    sys::mooncake::Transfer,
+};
+
+/// A full segment evicts in the background, so a put that found no room is tried again after these pauses.
+const ROOM_PAUSES: [Duration; 3] =
+    [Duration::from_millis(10), Duration::from_millis(20), Duration::from_millis(40)];
+
+pub struct Mooncake {
+    link: Arc<Link>,
+    copier: Arc<Copier>,
+    may_work_in_place: bool,
+    /// A purge waits here for puts that their callers have given up on, since it would not see them.
+    putting: Arc<RwLock<()>>,
+}
+
+/// A read on its way. Its answer has the codes of each object's values.
+struct Read {
+    spots: Vec<Spot>,
+    slab: Arc<Slab>,
+    answer: Pending<Result<Vec<Vec<i64>>>>,
+}
+
+/// Moves each object's values in one call, and gives their codes by object.
+fn transfer(
+    link: &Link,
+    connection: &Arc<Connection>,
+    is_put: bool,
+    objects: &[Vec<Transfer>],
+    memory: &Memory,
+) -> Vec<Vec<i64>> {
+    let mut codes =
+        link.transfer(connection, is_put, &objects.iter().flatten().collect::<Vec<_>>(), memory).into_iter();
+    objects.iter().map(|values| codes.by_ref().take(values.len()).collect()).collect()
+}
+
+/// The first code that says nothing of the object.
+fn check_read(codes: &[i64]) -> Result<()> {
+    let is_failure =
+        |code: &&i64| **code < 0 && ![code::NOT_FOUND, code::NOT_READY, code::INVALID].contains(code);
+    codes.iter().find(is_failure).map_or(Ok(()), |&code| Err(code::failure(code)))
+}
+
+/// Stores the objects that are not there. Gives for each 0 or a code.
+fn put_missing(
+    link: &Link,
+    connection: &Arc<Connection>,
+    names: &[Keys],
+    mut objects: Vec<Vec<Transfer>>,
+    memory: &Memory,
+) -> Result<Vec<i64>> {
+    for ((keys, values), presence) in names.iter().zip(&mut objects).zip(Presence::ask(connection, names)?) {
+        match presence.header() {
+            Some(_) => values.clear(),
+            // Half of an evicted object would keep its old bytes beside our other half.
+            None => keys
+                .iter()
+                .zip(presence.0)
+                .filter(|(_, is_there)| *is_there)
+                .for_each(|(key, _)| _ = connection.remove(key)),
+        }
+    }
+    let (mut outcomes, mut pauses) = (vec![0; objects.len()], ROOM_PAUSES.into_iter());
+    loop {
+        let codes = transfer(link, connection, true, &objects, memory);
+        for ((values, codes), outcome) in
+            objects.iter_mut().zip(codes).zip(&mut outcomes).filter(|((values, _), _)| !values.is_empty())
+        {
+            let refusals = codes.iter().copied().filter(|&code| code != code::ALREADY_THERE);
+            *outcome =
+                refusals.filter(|&code| code != 0).min_by_key(|&code| code == code::NO_SPACE).unwrap_or(0);
+            let mut codes = codes.into_iter();
+            values.retain(|_| codes.next() == Some(code::NO_SPACE) && *outcome == code::NO_SPACE);
+        }
+        match pauses.next().filter(|_| outcomes.contains(&code::NO_SPACE)) {
+            Some(pause) => std::thread::sleep(pause),
+            None => return Ok(outcomes),
+        }
+    }
+}
+
+impl Mooncake {
+    pub fn new(
+        url: &MooncakeUrl,
+        copier: Arc<Copier>,
+        may_work_in_place: bool,
+        control: &Control,
+    ) -> Result<Self> {
+        Ok(Self { link: Link::load(url, control)?, copier, may_work_in_place, putting: Arc::default() })
+    }
+
+    fn plan(&self, items: &Items<'_, '_>, control: &Control) -> Plan {
+        let mut plan = Plan::default();
+        items.iter().for_each(|item| plan.lend_or_stage(&self.link, item, control));
+        plan
+    }
+
+    /// Sets outcomes to done or missing, and says where the header of each object lies.
+    fn locate(&self, items: &mut Items<'_, '_>, control: &Control) -> Result<Vec<Part>> {
+        let mut parts = Vec::new();
+        let ask = |round: &mut Items<'_, '_>| {
+            let names: Vec<_> = round.iter().map(|item| keys::keys(item.name)).collect();
+            self.link.call(move |_, connection| Presence::ask(connection, &names))
+        };
+        in_rounds(
+            items,
+            |_| 0,
+            ask,
+            |round, answer| {
+                for (item, presence) in round.iter_mut().zip(answer.wait(control)???) {
+                    (item.outcome, item.size) =
+                        (presence.header().map_or(Outcome::Missing, |_| Outcome::Done), 0);
+                    parts.extend(presence.header());
+                }
+                Ok(())
+            },
+        )?;
+        Ok(parts)
+    }
+
+    fn start_read(
+        &self,
+        mut plan: Plan,
+        values: impl Fn(usize, &Spot, &[u8]) -> Vec<Transfer>,
+    ) -> Result<Read> {
+        let memory = plan.slab(&self.link).map(|slab| plan.memory(slab))?;
+        let slab = memory.slab.clone();
+        let objects: Vec<_> =
+            plan.spots.iter().enumerate().map(|(index, spot)| values(index, spot, &slab)).collect();
+        let answer =
+            self.link.call(move |link, connection| transfer(link, connection, false, &objects, &memory))?;
+        Ok(Read { spots: plan.spots, slab, answer })
+    }
+
+    /// Fills in the sizes and metadata of objects whose headers lie in this part.
+    fn describe(&self, items: &mut Items<'_, '_>, part: Part, control: &Control) -> Result<()> {
+        // A whole object's size is unknown, and its value cannot be read in part.
+        let room = if part == Part::Whole { SPLIT_FROM_BYTES - 1 } else { 0 };
+        let start = |round: &mut Items<'_, '_>| {
+            let mut plan = Plan::default();
+            round.iter().for_each(|_| plan.stage(room));
+            self.start_read(plan, |index, spot, slab| {
+                let value = spot.header().start..spot.header().end + room as usize;
+                vec![Transfer { key: keys::key(part, round[index].name), memory: addresses(&slab[value]) }]
+            })
+        };
+        in_rounds(
+            items,
+            |_| room + 1,
+            start,
+            |round, read| {
+                for ((item, spot), codes) in
+                    round.iter_mut().zip(&read.spots).zip(read.answer.wait(control)??)
+                {
+                    check_read(&codes)?;
+                    let header = Header::decode(&read.slab[spot.header()], item.name).filter(|header| {
+                        codes[0] as u64
+                            == header.size.saturating_mul(u64::from(part == Part::Whole))
+                                + Header::BYTES as u64
+                    });
+                    item.outcome = match header.filter(|_| codes[0] > 0) {
+                        Some(header) => header.describe(item),
+                        None if matches!(codes[0], code::NOT_FOUND | code::NOT_READY) => Outcome::Missing,
+                        None => self.drop_damaged(item.name, control),
+                    };
+                }
+                Ok(())
+            },
+        )
+    }
+
+    /// Verifies what was read, and delivers it if it was staged. `None` if the values were not as asked for.
+    fn deliver(
+        &self,
+        item: &mut Item<'_>,
+        spot: &Spot,
+        slab: &[u8],
+        codes: &[i64],
+        control: &Control,
+    ) -> Result<Option<Outcome>> {
+        check_read(codes)?;
+        let (size, header_bytes) = (item.bytes.len() as i64, Header::BYTES as i64);
+        let is_complete =
+            if spot.is_split() { codes == [header_bytes, size] } else { codes == [header_bytes + size] };
+        if !is_complete {
+            let is_cut_short = |header: Header| header.size == size as u64 && codes[1] > code::NOT_READY;
+            let header = Header::decode(&slab[spot.header()], item.name)
+                .filter(|_| spot.is_split() && codes[0] == header_bytes);
+            return Ok(header.is_some_and(is_cut_short).then(|| self.drop_damaged(item.name, control)));
+        }
+        let checksum = match spot.staged_payload() {
+            Some(payload) => self.copier.copy(&slab[payload].into(), &mut item.bytes, control),
+            None => self.copier.checksum(&item.bytes, control),
+        }?;
+        let header = Header::decode(&slab[spot.header()], item.name);
+        Ok(Some(match header.filter(|header| (header.size, header.checksum) == (size as u64, checksum)) {
+            Some(header) => header.describe(item),
+            None => self.drop_damaged(item.name, control),
+        }))
+    }
+
+    fn start_put(
+        &self,
+        round: &mut Items<'_, '_>,
+        control: &Control,
+    ) -> Result<Pending<Result<Result<Vec<i64>>>>> {
+        let mut plan = self.plan(round, control);
+        let (mut slab, mut objects) = (plan.slab(&self.link)?, Vec::new());
+        for (item, spot) in round.iter_mut().zip(&plan.spots) {
+            let checksum = match spot.staged_payload() {
+                Some(payload) => self.copier.copy(&item.bytes, &mut (&mut slab[payload]).into(), control),
+                None => self.copier.checksum(&item.bytes, control),
+            }?;
+            slab[spot.header()].copy_from_slice(&Header::of_put(item, checksum)?);
+            objects.push(round::transfers(item.name, spot, &slab));
+        }
+        let names: Vec<_> = round.iter().map(|item| keys::keys(item.name)).collect();
+        let memory = plan.memory(slab);
+        let putting = control.retry(|wait| self.putting.try_read_arc_for(wait))?;
+        self.link.call(move |link, connection| {
+            let _putting = putting;
+            put_missing(link, connection, &names, objects, &memory)
+        })
+    }
+}
+
+impl Tier for Mooncake {
+    fn contains(&self, items: &mut Items<'_, '_>, control: &Control) -> Result<()> {
+        self.locate(items, control).map(drop)
+    }
+
+    fn exists(&self, items: &mut Items<'_, '_>, control: &Control) -> Result<()> {
+        let located = self.locate(items, control);
+        let there = items.iter_mut().map(|item| &mut **item).filter(|item| item.outcome == Outcome::Done);
+        let mut there: Refs<'_, '_> = there.collect();
+        there.iter_mut().for_each(|item| item.outcome = Outcome::Failed);
+        let parts = located?;
+        [Part::Header, Part::Whole].into_iter().try_for_each(|part| {
+            let alike = there.iter_mut().zip(&parts).filter(|(_, other)| **other == part);
+            self.describe(&mut alike.map(|(item, _)| &mut **item).collect::<Refs<'_, '_>>(), part, control)
+        })
+    }
+
+    fn get(&self, items: &mut Items<'_, '_>, control: &Control) -> Result<()> {
+        let start = |round: &mut Items<'_, '_>| {
+            self.start_read(self.plan(round, control), |index, spot, slab| {
+                round::transfers(round[index].name, spot, slab)
+            })
+        };
+        in_rounds(
+            items,
+            |item| item.bytes.len(),
+            start,
+            |round, read| {
+                let (mut result, mut unclear) = (Ok(()), Refs::new());
+                for ((item, spot), codes) in
+                    round.iter_mut().zip(&read.spots).zip(read.answer.wait(control)??)
+                {
+                    let outcome = self.deliver(item, spot, &read.slab, &codes, control);
+                    let was_written = codes.last().is_some_and(|&code| code > 0)
+                        && (spot.staged_payload().is_none() || !matches!(outcome, Ok(None)));
+                    if was_written && !matches!(outcome, Ok(Some(Outcome::Done))) {
+                        item.bytes.zero();
+                    }
+                    match outcome {
+                        Ok(Some(outcome)) => item.outcome = outcome,
+                        Ok(None) => unclear.push(&mut **item),
+                        Err(error) => result = result.and(Err(error)),
+                    }
+                }
+                // It is missing, or has another size and so perhaps other keys.
+                let described = self.exists(&mut unclear, control);
+                for item in unclear.iter_mut().filter(|item| item.outcome == Outcome::Done) {
+                    item.outcome =
+                        if item.size == item.bytes.len() { Outcome::Missing } else { Outcome::WrongSize };
+                }
+                result.and(described)
+            },
+        )
+    }
+
+    fn put(&self, items: &mut Items<'_, '_>, control: &Control) -> Result<()> {
+        in_rounds(
+            items,
+            |item| item.bytes.len(),
+            |round| self.start_put(round, control),
+            |round, answer| {
+                let mut result = Ok(());
+                for (item, code) in round.iter_mut().zip(answer.wait(control)???) {
+                    match code {
+                        0 => item.outcome = Outcome::Done,
+                        code::NO_SPACE => item.outcome = Outcome::NoRoom,
+                        _ => result = Err(code::failure(code)),
+                    }
+                }
+                result
+            },
+        )
+    }
+
+    fn purge(&self, selector: &Selector<'_>, control: &Control) -> Result<u64> {
+        let Some(pattern) = selector.pattern() else { return Ok(0) };
+        let _no_puts = control.retry(|wait| self.putting.try_write_for(wait))?;
+        let regexes =
+            [&[Part::Whole, Part::Header][..], &[Part::Payload]].map(|parts| keys::regex(parts, &pattern));
+        let call =
+            self.link.call(move |_, connection| regexes.map(|regex| connection.remove_matching(&regex)))?;
+        match call.wait(control)?? {
+            [code @ ..0, _] | [_, code @ ..0] => Err(code::failure(code)),
+            [objects, _] => Ok(objects as u64),
+        }
+    }
+
+    fn remove(&self, name: Name<'_>, control: &Control) -> Result<()> {
+        let keys = keys::keys(name);
+        check_read(
+            &self
+                .link
+                .call(move |_, connection| keys.map(|key| connection.remove(&key)))?
+                .wait(control)??,
+        )
+    }
+
+    fn probe(&self, control: &Control) -> Result<()> {
+        self.contains(&mut [&mut Item::new(Name::new("probe")?)], control)
+    }
+
+    fn register(&self, memory: Range<usize>) {
+        if self.may_work_in_place {
+            self.link.register(memory);
+        }
+    }
+
+    fn unregister(&self, memory: &Range<usize>, control: &Control) -> Result<()> {
+        self.link.unregister(memory, control)
+    }
+
+    fn close(&self, control: &Control) {
+        self.link.close(control);
+    }
+}

@@ -1,0 +1,214 @@
+//! Tiers, fastest first: reads fall through and promote, and writes go behind.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::SeqCst},
+    },
+    time::Duration,
+};
+
+use smallvec::SmallVec;
+
+use super::{
+    Eviction, Item, Outcome, StoreOptions,
+    level::Level,
+    tier::{Items, Tier},
+    url::TierUrl,
+};
+use crate::{
+    Result,
+    error::ensure,
+    key::{Name, Selector},
+    memory::Copier,
+    op::Control,
+};
+
+/// How long a read waits for a faster tier's lock, beside the time to copy.
+const PROMOTE_PATIENCE: Duration = Duration::from_millis(20);
+
+pub type Refs<'b, 'a> = SmallVec<[&'b mut Item<'a>; 4]>;
+
+pub struct Stack {
+    pub levels: Vec<Arc<Level>>,
+    pub copier: Arc<Copier>,
+    pub timeout: Duration,
+    /// Rises as each purge ends. What was read before then is not promoted.
+    purges: AtomicU64,
+}
+
+/// A moment before a read.
+#[derive(Clone, Copy)]
+pub struct Epoch(u64);
+
+impl Outcome {
+    /// Whether no slower tier need be asked.
+    fn settles(self) -> bool {
+        matches!(self, Self::Done | Self::WrongSize)
+    }
+
+    /// Of two tiers that did not settle an item, the answer that tells more. A failure is never a miss.
+    fn or_worse(self, other: Self) -> Self {
+        let order = [Self::Failed, Self::Damaged, Self::WriteLimit];
+        order.into_iter().find(|&worse| self == worse || other == worse).unwrap_or(other)
+    }
+}
+
+impl Stack {
+    pub fn connect(urls: &[TierUrl], options: &StoreOptions) -> Result<Arc<Self>> {
+        let copier = Arc::new(Copier::new(options.copy_threads));
+        let mut stack =
+            Self { levels: Vec::new(), copier, timeout: options.timeout, purges: AtomicU64::new(0) };
+        let connected = urls.iter().enumerate().try_for_each(|(index, url)| {
+            let level = Level::connect(url, options, &stack.copier, index + 1 == urls.len())?;
+            let is_new = urls[..index].iter().all(|other| other != url);
+            stack.levels.push(level);
+            ensure!(is_new, Invalid, "the store URL names tier {} twice", stack.levels[index].label);
+            Ok(())
+        });
+        let any_up =
+            || stack.levels.iter().map(|level| level.check_up()).reduce(Result::or).unwrap_or(Ok(()));
+        connected.and_then(|()| any_up()).inspect_err(|_| stack.close(&Control::new(options.timeout)))?;
+        Ok(Arc::new(stack))
+    }
+
+    pub fn epoch(&self) -> Epoch {
+        Epoch(self.purges.load(SeqCst))
+    }
+
+    /// Offers the items to each level in turn, until each is settled. It is an error only if some item is
+    /// left as failed.
+    pub fn fall_through<'a>(
+        &self,
+        items: &mut [Item<'a>],
+        mut visit: impl FnMut(usize, &Arc<Level>, &mut Items<'_, 'a>) -> Result<()>,
+    ) -> Result<()> {
+        let mut open: Refs<'_, 'a> = items.iter_mut().collect();
+        let mut result = visit(0, &self.levels[0], &mut open);
+        for (index, level) in self.levels.iter().enumerate().skip(1) {
+            open.retain(|item| !item.outcome.settles());
+            if open.is_empty() {
+                return Ok(());
+            }
+            let before: SmallVec<[Outcome; 16]> = open.iter().map(|item| item.outcome).collect();
+            result = result.and(visit(index, level, &mut open));
+            for (item, before) in open.iter_mut().zip(before).filter(|(item, _)| !item.outcome.settles()) {
+                item.outcome = before.or_worse(item.outcome);
+            }
+        }
+        if open.iter().any(|item| item.outcome == Outcome::Failed) { result } else { Ok(()) }
+    }
+
+    /// `ask` is `Tier::exists` or `Tier::contains`.
+    pub fn look_up(
+        &self,
+        items: &mut [Item<'_>],
+        ask: impl Fn(&dyn Tier, &mut Items<'_, '_>) -> Result<()>,
+    ) -> Result<()> {
+        self.fall_through(items, |_, level, items| level.run(items, &ask))
+    }
+
+    pub fn get(self: &Arc<Self>, items: &mut [Item<'_>], control: &Control) -> Result<()> {
+        let epoch = self.epoch();
+        self.fall_through(items, |index, level, items| {
+            let result = level.run(items, |tier, items| tier.get(items, control));
+            if self.levels.len() > 1 {
+                let mut hits: Refs<'_, '_> = items
+                    .iter_mut()
+                    .map(|item| &mut **item)
+                    .filter(|item| item.outcome == Outcome::Done)
+                    .collect();
+                hits.iter().for_each(|item| self.refresh_below(index, item.name));
+                self.promote(index, &mut hits, epoch);
+            }
+            result
+        })
+    }
+
+    pub fn refresh_below(&self, index: usize, name: Name<'_>) {
+        self.levels[index + 1..].iter().flat_map(|level| &level.local).for_each(|local| local.refresh(name));
+    }
+
+    /// Copies what was read from a level to the faster ones: at once to a first that is local, and behind
+    /// to the rest. It only saves time, so a failure is passed over.
+    pub fn promote(self: &Arc<Self>, source: usize, hits: &mut Items<'_, '_>, epoch: Epoch) {
+        let first = &self.levels[0];
+        if source > 0
+            && first.local.is_some()
+            && let Some(_copying) = first.copying.try_read()
+            && self.epoch().0 == epoch.0
+        {
+            let bytes: u64 = hits.iter().map(|item| item.size).sum();
+            let control = Control::new(PROMOTE_PATIENCE + Duration::from_micros(bytes >> 7));
+            let _ = first.run(hits, |tier, items| tier.put(items, &control));
+            hits.iter_mut().for_each(|item| item.outcome = Outcome::Done);
+        }
+        let rest = usize::from(first.local.is_some()).min(source)..source;
+        hits.iter().for_each(|item| self.write_behind(item, source, rest.clone()));
+    }
+
+    /// Each object goes to the fastest tier that takes it, and from there to the slower ones.
+    pub fn put(self: &Arc<Self>, items: &mut [Item<'_>], control: &Control) -> Result<()> {
+        self.fall_through(items, |index, level, items| {
+            let result = level.run(items, |tier, items| tier.put(items, control));
+            let stored = items.iter().filter(|item| item.outcome == Outcome::Done);
+            stored.for_each(|item| self.write_behind(item, index, index + 1..self.levels.len()));
+            result
+        })
+    }
+
+    /// Slowest first, or a read could bring an object back up. Gives the most that any one tier held.
+    pub fn purge(&self, selector: &Selector<'_>, control: &Control) -> Result<u64> {
+        let slowest_first = || self.levels.iter().rev();
+        let copying = slowest_first()
+            .map(|level| {
+                control.retry(|wait| level.copying.try_write_for(wait)).map_err(|error| level.named(error))
+            })
+            .collect::<Result<Vec<_>>>()?;
+        let count = slowest_first().try_fold(0, |most, level| {
+            level
+                .tier
+                .purge(selector, control)
+                .map(|count| count.max(most))
+                .map_err(|error| level.named(error))
+        });
+        self.purges.fetch_add(1, SeqCst);
+        drop(copying);
+        count
+    }
+
+    /// Removes an object from every tier that can be reached, whoever is using it.
+    pub fn remove(&self, name: Name<'_>, control: &Control) -> Result<()> {
+        let remove =
+            |level: &Arc<Level>| level.run(&mut [&mut Item::new(name)], |tier, _| tier.remove(name, control));
+        self.levels.iter().rev().map(remove).fold(Ok(()), Result::and)
+    }
+
+    /// It stops at the first tier in which the object is pinned.
+    pub fn evict(&self, name: Name<'_>, control: &Control) -> Result<Eviction> {
+        let mut first = Eviction::Missing;
+        for level in &self.levels {
+            let (mut item, mut eviction) = (Item::new(name), Eviction::Missing);
+            level.run(&mut [&mut item], |tier, items| {
+                if let Some(local) = &level.local {
+                    return local.evict(name, control).map(|outcome| eviction = outcome);
+                }
+                tier.exists(items, control)?;
+                if items[0].outcome == Outcome::Done {
+                    eviction = Eviction::Evicted { objects: 1, bytes: items[0].size };
+                }
+                tier.remove(name, control)
+            })?;
+            match eviction {
+                Eviction::Pinned => return Ok(eviction),
+                _ if first == Eviction::Missing => first = eviction,
+                _ => {}
+            }
+        }
+        Ok(first)
+    }
+
+    pub fn close(&self, control: &Control) {
+        self.levels.iter().for_each(|level| level.close(control));
+    }
+}

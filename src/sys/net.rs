@@ -1,0 +1,26 @@
+//! TCP connections.
+
+use std::{
+    io,
+    net::{TcpStream, ToSocketAddrs},
+    time::Duration,
+};
+
+/// Tries each of a host's addresses. Looking the name up has no timeout.
+pub fn connect(host: &str, port: u16, timeout: Duration) -> io::Result<TcpStream> {
+    let addresses: Vec<_> = (host, port).to_socket_addrs()?.collect();
+    let mut outcome = Err(io::ErrorKind::NotFound.into());
+    for address in &addresses {
+        outcome = outcome.or_else(|_| TcpStream::connect_timeout(address, timeout / addresses.len() as u32));
+    }
+    outcome
+}
+
+/// Unlike `write_vectored`, this raises no SIGPIPE.
+#[cfg(feature = "valkey")]
+pub fn send(stream: &TcpStream, pieces: &[io::IoSlice<'_>]) -> io::Result<usize> {
+    use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
+    const IOV_MAX: usize = 1024;
+    let pieces = &pieces[..pieces.len().min(IOV_MAX)];
+    Ok(sendmsg(stream, pieces, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL)?)
+}

@@ -1,0 +1,123 @@
+// A real valkey-server that is killed, frozen, filled and tampered with. SIGPIPE keeps its default action.
+#include "servers.h"
+
+#define URL "redis://:s3cr%40t@127.0.0.1:7001"
+
+static pid_t server;
+
+static void start(void) {
+    server = start_server("exec \"$VALKEY_SERVER\" --port 7001 --bind 127.0.0.1 --save '' --requirepass s3cr@t >/dev/null", 7001);
+}
+static void end(void) { stop(server); }
+
+// Sends an inline command, and gives the start of its reply.
+static const char *command(const char *line) {
+    static char reply[256];
+    FILE *stream = fdopen(dial(7001), "r");
+    dprintf(fileno(stream), "AUTH s3cr@t\r\n%s\r\n", line);
+    CHECK(fgets(reply, sizeof reply, stream) && fgets(reply, sizeof reply, stream) && reply[0] != '-');
+    fclose(stream);
+    return reply;
+}
+
+static void refuse_a_password(void *user, uint32_t level, const char *message) {
+    CHECK(!strstr(message, "s3cr"));
+    *(int *)user += level == KVLOFT_LOG_WARNING;
+}
+
+static void passwords_databases_and_expiry(void) {
+    kvloft_store *store;
+    FAILS(kvloft_store_connect("redis://127.0.0.1:7001", NULL, &store), INVALID, "needs a password");
+    FAILS(kvloft_store_connect("redis://:s3cr-wrong@127.0.0.1:7001", NULL, &store), INVALID, "refused");
+    CHECK(!strstr(kvloft_last_error(), "s3cr"));
+    FAILS(kvloft_store_connect(URL "/99", NULL, &store), INVALID, "no database 99");
+
+    command("ACL SETUSER engine on >other ~kvloft1/* +@read +@write +ping +select");
+    kvloft_store *third = connect_to_argument("redis://engine:other@127.0.0.1:7001/3");
+    store = connect_to_argument(URL "?expiry=1h");
+    CHECK(can_put(third, "name") && !exists(store, "name") && can_put(store, "name"));
+    const int seconds = atoi(command("TTL kvloft1/name") + 1);
+    CHECK(seconds > 3500 && seconds <= 3600);
+    command("SET another-programs-key 1");
+    CHECK(purge_prefix(store, "") == 1 && exists(third, "name") && atoi(command("DBSIZE") + 1) == 1);
+    OK(kvloft_store_close(store, 0) | kvloft_store_close(third, 0));
+}
+
+static void tampering_is_found(kvloft_store *store) {
+    const char *tampers[] = {"SETRANGE kvloft1/a 5000 xyz", "SETRANGE kvloft1/a 17 x", "APPEND kvloft1/a x",
+                             "SET kvloft1/a short", "COPY kvloft1/b kvloft1/a REPLACE",
+                             "EVAL \"redis.call('DEL', KEYS[1]) redis.call('SADD', KEYS[1], 1)\" 1 kvloft1/a"};
+    put_seeded(store, "b", 10000, 2);
+    for (size_t i = 0; i < COUNT(tampers); i++) {
+        CHECK(put_seeded(store, "a", 10000, 1) == KVLOFT_ITEM_DONE && get_seeded(store, "a", 10000, 1) == KVLOFT_ITEM_DONE);
+        command(tampers[i]);
+        CHECK(get_seeded(store, "a", 10000, 1) == KVLOFT_ITEM_DAMAGED && !exists(store, "a"));
+    }
+}
+
+static void a_full_server_has_no_room(kvloft_store *store) {
+    command("CONFIG SET maxmemory 8mb");
+    uint32_t outcome = KVLOFT_ITEM_DONE;
+    for (int i = 0; outcome == KVLOFT_ITEM_DONE; i++) {
+        char name[16];
+        snprintf(name, sizeof name, "fill/%d", i);
+        outcome = put_seeded(store, name, MIB, i);
+        CHECK(i < 10);
+    }
+    CHECK(outcome == KVLOFT_ITEM_NO_ROOM && !stats_of(store).is_down && get_seeded(store, "fill/0", MIB, 0) == KVLOFT_ITEM_DONE);
+    command("CONFIG SET maxmemory 0");
+    purge_prefix(store, "");
+}
+
+static void a_dropped_connection_is_made_again(kvloft_store *store) {
+    command("CLIENT KILL TYPE normal");
+    CHECK(put_seeded(store, "large", 8 * MIB, 1) == KVLOFT_ITEM_DONE);
+}
+
+static void nothing_waits_behind_a_frozen_server(void) {
+    enum { N = 40 };
+    kvloft_store *store = connect_to_argument(URL), *stack = stack_over(URL);
+    char *bytes = filled(16 * MIB, 1), byte;
+    kvloft_item puts[N], put = item_of("late", "1", 1), get = item_of("near", &byte, 1);
+    kvloft_op *ops[N], *op;
+    CHECK(can_put(stack, "near"));
+    freeze(server);
+    for (int i = 0; i < N; i++) {
+        // Too large for the directory, so each waits for the server.
+        puts[i] = item_of("far", bytes, 16 * MIB);
+        OK(kvloft_store_batch_put(stack, &puts[i], 1, sizeof *puts, 600000, &ops[i]));
+    }
+    OK(kvloft_store_batch_get(stack, &get, 1, sizeof get, 0, &op));
+    CHECK(finish(op).status == KVLOFT_OK && get.outcome == KVLOFT_ITEM_DONE);
+    OK(kvloft_store_batch_put(stack, &put, 1, sizeof put, 20, &op));
+    CHECK(finish(op).status == KVLOFT_ERROR_TIMEOUT && put.outcome == KVLOFT_ITEM_FAILED);
+    for (int i = N - 1; i >= 0; i--) CHECK(kvloft_op_cancel(ops[i]) == KVLOFT_OK && finish(ops[i]).status == KVLOFT_ERROR_CANCELLED);
+
+    CHECK(can_put(stack, "never flushed"));
+    FAILS(kvloft_store_close(stack, 50), TIMEOUT, "writes have not finished");
+
+    // The server dies in the middle of a send.
+    OK(kvloft_store_batch_put(store, puts, 1, sizeof *puts, 0, &op));
+    usleep(100000);
+    end();
+    CHECK(finish(op).status == KVLOFT_ERROR_IO);
+    OK(kvloft_store_close(store, 0));
+    free(bytes);
+}
+
+int main(void) {
+    static int warnings;
+    OK(kvloft_set_log(refuse_a_password, &warnings, KVLOFT_LOG_DEBUG));
+    stores_outlive_their_server(URL, start, end);
+    start();
+    passwords_databases_and_expiry();
+    kvloft_store *store = connect_to_argument(URL);
+    tampering_is_found(store);
+    a_full_server_has_no_room(store);
+    a_dropped_connection_is_made_again(store);
+    OK(kvloft_store_close(store, 0));
+    a_stack_outlives_a_frozen_server(URL, server);
+    nothing_waits_behind_a_frozen_server();
+    CHECK(warnings > 0);
+    return 0;
+}
