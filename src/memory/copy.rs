@@ -8,7 +8,6 @@ use std::{
     io::{ErrorKind::UnexpectedEof, IoSlice, IoSliceMut},
     mem::MaybeUninit,
     ops::Range,
-    ptr,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -36,8 +35,8 @@ pub(super) const STRIPE_BYTES: u64 = 128 << 10;
 const BYTES_PER_THREAD: u64 = 512 << 10;
 /// A smaller object is likely to be used from the cache, and does little harm there.
 const STREAM_FROM_BYTES: u64 = 32 << 10;
-/// Short runs are packed this many bytes at a time, which stay in L1.
-const PACKED_BYTES: u64 = 8 << 10;
+/// Short runs are packed this many bytes at a time, which stay in the core's own cache.
+const PACKED_BYTES: u64 = 32 << 10;
 
 /// Where an object can be read from.
 pub enum Source<'a> {
@@ -250,33 +249,60 @@ fn shifted(range: &Range<u64>, origin: u64) -> Range<u64> {
 ///
 /// Safety: `to` is writable, and no other thread uses that part of it.
 unsafe fn copy_range(crc: &mut Crc, from: &Segments<'_>, range: Range<u64>, to: &Segments<'_>, origin: u64) {
-    let streams = from.len() >= STREAM_FROM_BYTES;
-    if from.has_short_runs(range.clone()) || to.has_short_runs(shifted(&range, origin)) {
-        let mut packed = MaybeUninit::<[u8; PACKED_BYTES as usize]>::uninit();
+    let (streams, place) = (from.len() >= STREAM_FROM_BYTES, shifted(&range, origin));
+    let (gathers, scatters) = (from.has_short_runs(range.clone()), to.has_short_runs(place.clone()));
+    if gathers || scatters {
+        let mut buffer = MaybeUninit::<[u8; PACKED_BYTES as usize]>::uninit();
         for start in range.clone().step_by(PACKED_BYTES as usize) {
-            let (step, packed) = (start..range.end.min(start + PACKED_BYTES), packed.as_mut_ptr().cast());
-            // SAFETY: the step fits the buffer, and is gathered into it before it is read.
+            let (step, buffer) = (start..range.end.min(start + PACKED_BYTES), buffer.as_mut_ptr().cast());
+            let (place, mut packed) = (shifted(&step, origin), Segments::default());
+            // SAFETY: the step fits the buffer, and is written there before it is read. The checksum is
+            // taken on a side that has long runs, if there is one.
             unsafe {
-                from.gather(step.clone(), packed);
-                crc.add(ptr::slice_from_raw_parts(packed, (step.end - start) as usize));
-                to.scatter(shifted(&step, origin), packed, streams);
-            }
-        }
-    } else {
-        for (range, target) in to.pieces(shifted(&range, origin)) {
-            let start = range.start + origin;
-            for (piece, source) in from.pieces(start..range.end + origin) {
-                // SAFETY: both lists are on loan, and the piece lies within `target`. If another
-                // process reuses shared pages meanwhile, the caller discards what was read.
-                unsafe {
-                    let target = target.cast::<u8>().add((piece.start - start) as usize);
-                    if streams { crc.stream(source, target) } else { crc.copy(source, target) }
+                packed.push_raw(buffer, (step.end - start) as usize);
+                match gathers {
+                    true => from.gather(step, buffer),
+                    false => copy_runs(crc, from, step, &packed, 0, false),
+                }
+                if gathers && scatters {
+                    add_range(crc, &packed, 0..packed.len());
+                }
+                match scatters {
+                    true => to.scatter(place, buffer, streams),
+                    false => copy_runs(crc, &packed, 0..packed.len(), to, place.start, streams),
                 }
             }
         }
+    } else {
+        // SAFETY: by this function's contract.
+        unsafe { copy_runs(crc, from, range, to, place.start, streams) };
     }
     if streams {
         finish_streaming();
+    }
+}
+
+/// Copies a range of `from` into `to` at `at`, a run at a time.
+///
+/// Safety: as `copy_range`.
+unsafe fn copy_runs(
+    crc: &mut Crc,
+    from: &Segments<'_>,
+    range: Range<u64>,
+    to: &Segments<'_>,
+    at: u64,
+    streams: bool,
+) {
+    for (place, target) in to.pieces(at..at + (range.end - range.start)) {
+        let start = range.start + (place.start - at);
+        for (piece, source) in from.pieces(start..start + target.len() as u64) {
+            // SAFETY: both lists are on loan, and the piece lies within `target`. If another process
+            // reuses shared pages meanwhile, the caller discards what was read.
+            unsafe {
+                let target = target.cast::<u8>().add((piece.start - start) as usize);
+                if streams { crc.stream(source, target) } else { crc.copy(source, target) }
+            }
+        }
     }
 }
 

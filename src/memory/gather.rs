@@ -4,8 +4,9 @@ use std::ptr;
 
 use super::{kernel::LINE_BYTES, layout::Row};
 
-/// Scattered runs defeat the processor's own prefetcher, so this many are asked for ahead.
+/// Scattered runs defeat the processor's own prefetcher, so the lesser of these is asked for ahead.
 const RUNS_AHEAD: usize = 16;
+const BYTES_AHEAD: usize = 2560;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Direction {
@@ -26,12 +27,11 @@ fn each_run(row: Row, run_bytes: usize, packed: *mut u8, work: impl Fn(*mut u8, 
 /// With a constant `run_bytes` the copy becomes a few moves.
 #[inline(always)]
 unsafe fn move_runs(row: Row, run_bytes: usize, packed: *mut u8, direction: Direction) {
-    let ahead = RUNS_AHEAD.wrapping_mul(row.stride as usize);
-    let is_long = row.count as usize > RUNS_AHEAD;
+    let ahead = (BYTES_AHEAD / run_bytes).min(RUNS_AHEAD);
+    let prefetched = if (1..row.count as usize).contains(&ahead) { run_bytes } else { 0 };
     each_run(row, run_bytes, packed, |run, packed| {
-        if is_long {
-            arch::prefetch(run.wrapping_add(ahead));
-        }
+        let later = run.wrapping_add(ahead.wrapping_mul(row.stride as usize));
+        (0..prefetched).step_by(LINE_BYTES).for_each(|line| arch::prefetch(later.wrapping_add(line)));
         let (from, to) = if direction == Direction::Gather { (run, packed) } else { (packed, run) };
         // SAFETY: by `move_row`'s contract.
         unsafe { ptr::copy_nonoverlapping(from, to, run_bytes) };

@@ -44,8 +44,9 @@ impl Geometry {
     fn elements(&self, page: u32) -> impl Iterator<Item = Index> {
         self.parts().flat_map(move |(layer, part)| {
             let [.., n, g, h, d] = self.counts_of(layer, part);
-            (0..n * g * h * d)
-                .map(move |at| [layer, part, page.into(), at / (g * h * d), at / (h * d) % g, at / d % h, at % d])
+            (0..n * g * h * d).map(move |at| {
+                [layer, part, page.into(), at / (g * h * d), at / (h * d) % g, at / d % h, at % d]
+            })
         })
     }
 }
@@ -124,7 +125,11 @@ impl Engine {
 
     pub fn blocks(&self, pages: &[u32]) -> Vec<u8> {
         let image = self.image();
-        pages.iter().flat_map(|&page| self.places(page)).map(|(allocation, at)| image[allocation][at]).collect()
+        pages
+            .iter()
+            .flat_map(|&page| self.places(page))
+            .map(|(allocation, at)| image[allocation][at])
+            .collect()
     }
 
     /// What the memory should be once these pages hold these blocks, with nothing else changed.

@@ -43,11 +43,15 @@ const MLA: &[(&str, &str)] = &[
     ("SGLang page_first_direct, and TensorRT-LLM", "BLND"),
 ];
 
-const SPLIT_MLA: &[(&str, &str)] =
-    &[("SGLang layer_first", "K|LBND"), ("SGLang page_first", "K|BNLD"), ("SGLang page_first_direct", "K|BLND")];
+const SPLIT_MLA: &[(&str, &str)] = &[
+    ("SGLang layer_first", "K|LBND"),
+    ("SGLang page_first", "K|BNLD"),
+    ("SGLang page_first_direct", "K|BLND"),
+];
 
 fn small_geometry(rng: &mut Rng) -> Geometry {
-    let counts = [rng.u64(1..4), 2, rng.u64(3..6), rng.u64(1..5), rng.u64(1..3), rng.u64(1..4), rng.u64(1..9)];
+    let counts =
+        [rng.u64(1..4), 2, rng.u64(3..6), rng.u64(1..5), rng.u64(1..3), rng.u64(1..4), rng.u64(1..9)];
     let element = rng.choice([Element::Bytes, Element::F16, Element::Bf16, Element::F32]).unwrap();
     Geometry { counts, element, widening: [0; 2] }
 }
@@ -56,21 +60,31 @@ fn small_geometry(rng: &mut Rng) -> Geometry {
 fn copy_by_descriptors(from: &Engine, sources: &[u32], to: &Engine, targets: &[u32]) {
     let (from, mut to) = (from.pool.read(sources).unwrap(), to.pool.write(targets).unwrap());
     let regions = [from.pool(), to.pool()].map(|pool| nixl::regions(pool).collect::<Vec<_>>());
-    for pair in nixl::pairs(&from.view(Extent::Block).unwrap(), &mut to.view_mut(Extent::Block).unwrap()).unwrap() {
+    for pair in
+        nixl::pairs(&from.view(Extent::Block).unwrap(), &mut to.view_mut(Extent::Block).unwrap()).unwrap()
+    {
         assert_eq!(pair[0].size, pair[1].size);
         for (one, regions) in pair.iter().zip(&regions) {
-            let is_inside =
-                |all: &nixl::Descriptor| all.address <= one.address && one.address + one.size <= all.address + all.size;
+            let is_inside = |all: &nixl::Descriptor| {
+                all.address <= one.address && one.address + one.size <= all.address + all.size
+            };
             assert!(regions.iter().any(is_inside));
         }
-        let [source, target] = pair.map(|one| std::ptr::with_exposed_provenance_mut::<u8>(one.address as usize));
+        let [source, target] =
+            pair.map(|one| std::ptr::with_exposed_provenance_mut::<u8>(one.address as usize));
         // SAFETY: both lie in the engines' host memory, and their pages are held.
         unsafe { target.copy_from(source, pair[0].size as usize) };
     }
 }
 
 /// Saves from one layout, and checks a load, a load by layers and two kinds of copy into another.
-fn check_pair(fixture: &Fixture, geometry: Geometry, [from, to]: [(&str, &str); 2], in_files: f64, rng: &mut Rng) {
+fn check_pair(
+    fixture: &Fixture,
+    geometry: Geometry,
+    [from, to]: [(&str, &str); 2],
+    in_files: f64,
+    rng: &mut Rng,
+) {
     let case = format!("from {from:?} to {to:?} with {geometry:?}");
     let source = Engine::new(from.1, geometry, in_files, rng);
     let count = rng.usize(1..=geometry.pages() as usize);
@@ -86,7 +100,8 @@ fn check_pair(fixture: &Fixture, geometry: Geometry, [from, to]: [(&str, &str); 
     for way in 0..if in_files == 0.0 { 4 } else { 3 } {
         let target = Engine::new(to.1, geometry, in_files, rng);
         let targets = target.shuffled_pages(count, rng);
-        let (expected, hold) = (target.image_with(&targets, &blocks), || target.pool.write(&targets).unwrap());
+        let (expected, hold) =
+            (target.image_with(&targets, &blocks), || target.pool.write(&targets).unwrap());
         match way {
             0 | 1 => assert_eq!(fixture.load(&sequence, 0, hold(), way == 1), count),
             2 => hold().copy_from(&held, &Copier::new(2), &control()).unwrap(),
@@ -97,7 +112,8 @@ fn check_pair(fixture: &Fixture, geometry: Geometry, [from, to]: [(&str, &str); 
 }
 
 fn check_every_pair(layouts: &[(&str, &str)], adjust: impl Fn(&mut Geometry)) {
-    let (mut rng, fixtures) = (Rng::with_seed(1), [true, false].map(|in_memory| Fixture::new(in_memory, "16MiB", 1)));
+    let (mut rng, fixtures) =
+        (Rng::with_seed(1), [true, false].map(|in_memory| Fixture::new(in_memory, "16MiB", 1)));
     for pair in layouts.iter().flat_map(|&from| layouts.iter().map(move |&to| [from, to])) {
         for (fixture, in_files) in fixtures.iter().zip([0.0, 0.4]) {
             let mut geometry = small_geometry(&mut rng);
@@ -127,12 +143,15 @@ fn every_pair_of_mla_layouts_agrees_with_the_model() {
 
 #[test]
 fn widths_and_memory_types_may_vary_by_layer() {
-    check_every_pair(&KEYS_AND_VALUES[20..], |geometry| (geometry.counts[0], geometry.widening) = (3, [3, 1]));
+    check_every_pair(&KEYS_AND_VALUES[20..], |geometry| {
+        (geometry.counts[0], geometry.widening) = (3, [3, 1])
+    });
 }
 
 #[test]
 fn pages_of_many_stripes_agree_with_the_model() {
-    let (mut rng, fixtures) = (Rng::with_seed(2), [true, false].map(|in_memory| Fixture::new(in_memory, "32MiB", 1)));
+    let (mut rng, fixtures) =
+        (Rng::with_seed(2), [true, false].map(|in_memory| Fixture::new(in_memory, "32MiB", 1)));
     for (index, &from) in KEYS_AND_VALUES.iter().enumerate() {
         let to = KEYS_AND_VALUES[(index * 7 + 3) % KEYS_AND_VALUES.len()];
         let counts = [3, 2, 3, 16, 2, 2, rng.choice([128, 256, 181]).unwrap()];
@@ -153,7 +172,11 @@ fn views_show_blocks_and_layers_in_stored_order() {
 
         let (layers, layer) = (engine.pool.n_layers() as usize, rng.u32(..engine.pool.n_layers()));
         let mut changed = blocks.clone();
-        changed.chunks_mut(blocks.len() / 2 / layers).skip(layer as usize).step_by(layers).for_each(|it| it.fill(9));
+        changed
+            .chunks_mut(blocks.len() / 2 / layers)
+            .skip(layer as usize)
+            .step_by(layers)
+            .for_each(|it| it.fill(9));
         let expected = engine.image_with(&numbers, &changed);
         pages.view_mut(Extent::Layer(layer)).unwrap().slices_mut().unwrap().for_each(|slice| slice.fill(9));
         assert!(engine.image() == expected, "{order}");
@@ -177,7 +200,10 @@ fn shapes_place_each_part_and_merge_what_touches() {
         (shape(Order::Contiguous, 1, 64), vec![(0, 256, 72)]),
         (shape(Order::LayerPagePart, 2, 64), (0..3).map(|layer| (layer, 128, 48)).collect()),
         (shape(Order::LayerPagePart, 1, 1), (0..3).map(|layer| (layer, 48, 24)).collect()),
-        (shape(Order::LayerPartPage, 2, 1), (0..3).flat_map(|layer| [(layer, 48, 24), (layer, 168, 24)]).collect()),
+        (
+            shape(Order::LayerPartPage, 2, 1),
+            (0..3).flat_map(|layer| [(layer, 48, 24), (layer, 168, 24)]).collect(),
+        ),
         (shape(Order::LayerPartPage, 1, 32), (0..3).map(|layer| (layer, 64, 24)).collect()),
     ];
     for (shape, expected) in cases {
@@ -185,7 +211,8 @@ fn shapes_place_each_part_and_merge_what_touches() {
         let tensors: Vec<_> = (0..count).map(|_| (Region::allocate(1024).unwrap(), 0)).collect();
         let pool = Pool::new(shape.planes(&tensors).unwrap(), shape.n_pages).unwrap();
         let starts: Vec<_> = nixl::regions(&pool).map(|region| region.address).collect();
-        let expected: Vec<_> = expected.iter().map(|&(tensor, at, size)| (starts[tensor] + at, size)).collect();
+        let expected: Vec<_> =
+            expected.iter().map(|&(tensor, at, size)| (starts[tensor] + at, size)).collect();
         let page = pool.read(&[2]).unwrap();
         let found = nixl::descriptors(&page.view(Extent::Block).unwrap()).map(|one| (one.address, one.size));
         assert_eq!(found.collect::<Vec<_>>(), expected, "{shape:?}");

@@ -30,7 +30,8 @@ struct Fixture {
 
 impl Fixture {
     fn new(in_memory: bool, size: &str, shards: u32) -> Self {
-        let directory = TempDir::new_in(if in_memory { "/dev/shm" } else { env!("CARGO_TARGET_TMPDIR") }).unwrap();
+        let directory =
+            TempDir::new_in(if in_memory { "/dev/shm" } else { env!("CARGO_TARGET_TMPDIR") }).unwrap();
         let options = StoreOptions { copy_threads: 3, ..StoreOptions::default() };
         let store = Store::connect(format!("{}?size={size}", directory.path().display()), options).unwrap();
         let mut identity = Identity::default();
@@ -43,7 +44,13 @@ impl Fixture {
         self.cache.sequence(&vec![token; blocks + 1], &Scope::default()).unwrap()
     }
 
-    fn prepare_load(&self, sequence: &Sequence, shard: u32, pages: &Pages<Writable>, by_layers: bool) -> Load {
+    fn prepare_load(
+        &self,
+        sequence: &Sequence,
+        shard: u32,
+        pages: &Pages<Writable>,
+        by_layers: bool,
+    ) -> Load {
         let (_, lease) = self.cache.acquire(sequence, shard, &control()).unwrap();
         let mut load = Load::new(&lease, 0, pages).unwrap();
         load.signals = by_layers.then(|| Layers::new(pages.pool()).1);

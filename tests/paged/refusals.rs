@@ -32,13 +32,15 @@ fn overlap_is_refused_exactly_when_some_byte_is_used_twice() {
         let (n_pages, mut uses, mut planes) = (rng.u32(1..4), [0; 1024], Vec::new());
         for _ in 0..rng.usize(1..4) {
             let (start, region) = &regions[rng.usize(..2)];
-            let axes = (0..rng.usize(..3)).map(|_| Axis { count: rng.u64(1..4), stride: rng.u64(..60) }).collect();
+            let axes =
+                (0..rng.usize(..3)).map(|_| Axis { count: rng.u64(1..4), stride: rng.u64(..60) }).collect();
             let plane = Plane { axes, ..Plane::new(region, rng.u64(..80), rng.u64(..60), rng.u64(1..5), 0) };
             mark_bytes(&plane, *start, n_pages, &mut uses);
             planes.push(plane);
         }
         let overlaps = uses.iter().any(|&count| count > 1);
-        let refusal = Pool::new(planes.clone(), n_pages).err().map(|error| error.to_string().contains("overlap"));
+        let refusal =
+            Pool::new(planes.clone(), n_pages).err().map(|error| error.to_string().contains("overlap"));
         assert_eq!(refusal, overlaps.then_some(true), "{planes:?} with {n_pages} pages");
         verdicts[usize::from(overlaps)] += 1;
     }
@@ -78,9 +80,9 @@ fn holds_follow_a_model_of_readers_and_writers() {
         }
         let (count, writes) = (rng.usize(1..4), rng.bool());
         let pages = rng.choose_multiple(0..12, count);
-        let is_busy = holds
-            .iter()
-            .any(|(held, is_written, _)| (writes || *is_written) && held.iter().any(|page| pages.contains(page)));
+        let is_busy = holds.iter().any(|(held, is_written, _)| {
+            (writes || *is_written) && held.iter().any(|page| pages.contains(page))
+        });
         let hold = match writes {
             true => pool.write(&pages).map(|hold| Box::new(hold) as Box<dyn Send>),
             false => pool.read(&pages).map(|hold| Box::new(hold) as Box<dyn Send>),

@@ -26,7 +26,8 @@ fn engine(order: &str, in_files: f64, seed: u64) -> Engine {
 /// Gives the blocks that are in the store, and how many of them it wrote.
 fn save(fixture: &Fixture, engine: &Engine, pages: &[u32], first_block: usize, shard: u32) -> (usize, usize) {
     let save = Save { first_block, address: Address { shard, ..Address::default() }, ..Save::default() };
-    let saved = fixture.cache.save(&fixture.sequence(1, 6), save, &engine.pool.read(pages).unwrap(), &control());
+    let saved =
+        fixture.cache.save(&fixture.sequence(1, 6), save, &engine.pool.read(pages).unwrap(), &control());
     saved.prefix.result.map(|()| (saved.prefix.blocks, saved.written)).unwrap()
 }
 
@@ -35,7 +36,7 @@ fn matched(fixture: &Fixture) -> usize {
 }
 
 fn arena(fixture: &Fixture) -> (File, Vec<u8>) {
-    let path = fixture.directory.path().join("arena");
+    let path = fixture.directory.path().join("kvloft.arena");
     (File::options().write(true).open(&path).unwrap(), std::fs::read(path).unwrap())
 }
 
@@ -69,13 +70,17 @@ fn a_store_that_is_cut_short_gives_the_blocks_before_the_cut() {
         let blocks = source.blocks(&PAGES);
         save(&fixture, &source, &PAGES, 0, 0);
         let (file, bytes) = arena(&fixture);
-        let starts = blocks.chunks(PAGE_BYTES).map(|block| bytes.chunks(16).position(|it| it == &block[..16]));
+        let starts =
+            blocks.chunks(PAGE_BYTES).map(|block| bytes.chunks(16).position(|it| it == &block[..16]));
         let starts: Vec<_> = starts.map(|start| start.unwrap() * 16).collect();
         assert!(starts.is_sorted());
         file.set_len((starts[4] + PAGE_BYTES / 2) as u64).unwrap();
 
         let target = engine("L|BKNGHD", in_files, 2);
-        assert_eq!(fixture.load(&fixture.sequence(1, 6), 0, target.pool.write(&PAGES).unwrap(), by_layers), 4);
+        assert_eq!(
+            fixture.load(&fixture.sequence(1, 6), 0, target.pool.write(&PAGES).unwrap(), by_layers),
+            4
+        );
         assert!(target.blocks(&PAGES[..4]) == blocks[..4 * PAGE_BYTES]);
     }
 }
@@ -106,7 +111,10 @@ fn shards_are_stored_apart_and_mla_ranks_share_one() {
     assert_eq!(matched(&fixture), 0);
     assert_eq!(save(&fixture, &ranks[1], &PAGES, 0, 1), (6, 6));
     for (shard, rank) in (0..).zip(&ranks) {
-        assert_eq!(fixture.load(&fixture.sequence(1, 6), shard, target.pool.write(&PAGES).unwrap(), false), 6);
+        assert_eq!(
+            fixture.load(&fixture.sequence(1, 6), shard, target.pool.write(&PAGES).unwrap(), false),
+            6
+        );
         assert!(target.blocks(&PAGES) == rank.blocks(&PAGES));
     }
 

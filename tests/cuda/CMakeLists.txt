@@ -1,0 +1,15 @@
+cmake_minimum_required(VERSION 3.20)
+project(kvloft_cuda_test CXX)
+
+find_package(kvloft CONFIG REQUIRED)
+include(../../examples/paged/cuda-driver.cmake)
+if(NOT TARGET cuda_driver)
+  message(FATAL_ERROR "these tests need cuda.h and libcuda.so.1")
+endif()
+
+add_executable(device device.cpp)
+target_link_libraries(device kvloft::kvloft cuda_driver)
+if(WITH_DOUBLE)
+  add_executable(faults faults.cpp)
+  target_link_libraries(faults kvloft::kvloft cuda_driver)
+endif()
