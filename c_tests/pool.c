@@ -21,7 +21,8 @@ static kvloft_status try_region(kvloft_region region, uint64_t *out_id) {
 }
 
 static kvloft_shape shape_of(uint32_t order, const kvloft_tensor *tensors, size_t n_tensors) {
-    return (kvloft_shape){sizeof(kvloft_shape), order, tensors, n_tensors, PAGES, LAYERS, 2, KVLOFT_ELEMENT_F16, PART, 0};
+    return (kvloft_shape){sizeof(kvloft_shape), order, tensors, n_tensors, PAGES, LAYERS, 2,
+                          KVLOFT_ELEMENT_F16,   PART,  0};
 }
 
 static kvloft_view *view_of(kvloft_pool *pool, uint32_t page, uint32_t layer, uint32_t access) {
@@ -46,11 +47,13 @@ static void make_pools(const char *directory) {
     memory = filled(PAGES * PAGE, 1);
     OK(try_region((kvloft_region){.memory_type = KVLOFT_MEMORY_PINNED, .data = memory, .size = PAGES * PAGE},
                   &memory_region));
-    kvloft_region in_file = {.memory_type = KVLOFT_MEMORY_FILE, .size = PAGES * PAGE, .device_id = file, .file_offset = 4096};
+    kvloft_region in_file = {
+        .memory_type = KVLOFT_MEMORY_FILE, .size = PAGES * PAGE, .device_id = file, .file_offset = 4096};
     OK(try_region(in_file, &file_region));
 
     kvloft_tensor tensors[LAYERS], whole = {file_region, 0};
-    for (int layer = 0; layer < LAYERS; layer++) tensors[layer] = (kvloft_tensor){memory_region, layer * 2 * PAGES * PART};
+    for (int layer = 0; layer < LAYERS; layer++)
+        tensors[layer] = (kvloft_tensor){memory_region, layer * 2 * PAGES * PART};
     kvloft_shape shape = shape_of(KVLOFT_ORDER_LAYER_PART_PAGE, tensors, LAYERS);
     OK(kvloft_pool_from_shape(store, &shape, &layered));
     shape = shape_of(KVLOFT_ORDER_CONTIGUOUS, &whole, 1);
@@ -67,9 +70,11 @@ static void make_pools(const char *directory) {
     FAILS(try_region(in_file, &id), IO, "descriptor");
     in_file.data = memory;
     FAILS(try_region(in_file, &id), INVALID, "file_offset");
-    FAILS(try_region((kvloft_region){.memory_type = 9, .data = memory, .size = 1}, &id), INVALID, "unknown storage type");
+    FAILS(try_region((kvloft_region){.memory_type = 9, .data = memory, .size = 1}, &id), INVALID,
+          "unknown storage type");
     // With no GPU there is no driver, and with one this is not its memory.
-    CHECK(try_region((kvloft_region){.memory_type = KVLOFT_MEMORY_CUDA, .data = memory, .size = 1}, &id) != KVLOFT_OK);
+    CHECK(try_region((kvloft_region){.memory_type = KVLOFT_MEMORY_CUDA, .data = memory, .size = 1}, &id) !=
+          KVLOFT_OK);
     CHECK(strstr(kvloft_last_error(), "CUDA"));
 
     kvloft_segment segment = {.region = file_region, .size = 8};
@@ -98,11 +103,14 @@ static void bad_layouts_are_refused_by_name(void) {
     FAILS(PLANE(.offset = 8, .run_bytes = 8, .axes = {{2, 0}}, .n_axes = 1), INVALID, "overlaps itself");
     FAILS(PLANE(.offset = PAGES * PAGE - 7 * 64, .run_bytes = 1), INVALID, "outside a region");
     FAILS(PLANE(.offset = UINT64_MAX, .run_bytes = 1), INVALID, "outside a region");
-    FAILS(PLANE(.page_stride = UINT64_MAX / 2, .run_bytes = 1), INVALID, "plane 1: its counts and strides overflow");
+    FAILS(PLANE(.page_stride = UINT64_MAX / 2, .run_bytes = 1), INVALID,
+          "plane 1: its counts and strides overflow");
     FAILS(PLANE(.run_bytes = 2, .axes = {{UINT64_MAX, 0}}, .n_axes = 1), INVALID, "overflow");
     FAILS(PLANE(.offset = 9, .run_bytes = 8, .element = KVLOFT_ELEMENT_BF16), INVALID, "misaligned");
-    FAILS(PLANE(.offset = 8, .run_bytes = 6, .element = KVLOFT_ELEMENT_F32), INVALID, "run_bytes, 6, is misaligned");
-    FAILS(PLANE(.offset = 512, .page_stride = 63, .run_bytes = 2, .element = KVLOFT_ELEMENT_F16), INVALID, "misaligned");
+    FAILS(PLANE(.offset = 8, .run_bytes = 6, .element = KVLOFT_ELEMENT_F32), INVALID,
+          "run_bytes, 6, is misaligned");
+    FAILS(PLANE(.offset = 512, .page_stride = 63, .run_bytes = 2, .element = KVLOFT_ELEMENT_F16), INVALID,
+          "misaligned");
     FAILS(PLANE(.offset = 8), INVALID, "run_bytes is 0");
     FAILS(PLANE(.offset = 8, .run_bytes = 8, .n_axes = 1), INVALID, "count of 0");
     FAILS(PLANE(.offset = 8, .run_bytes = 8, .n_axes = 5), LIMIT, "n_axes");
@@ -147,8 +155,10 @@ static void views_give_addresses_or_offsets(void) {
     FAILS(kvloft_pool_view(layered, pages, 2, 0, KVLOFT_VIEW_WRITABLE, &other), BUSY, "page 5 is busy");
     OK(kvloft_view_release(block));
     OK(kvloft_view_release(layer));
-    FAILS(kvloft_pool_view(layered, pages, 3, 0, KVLOFT_VIEW_WRITABLE, &other), INVALID, "page 4 is listed twice");
-    FAILS(kvloft_pool_view(layered, pages, 4, 0, KVLOFT_VIEW_READ_ONLY, &other), INVALID, "page 8 is outside");
+    FAILS(kvloft_pool_view(layered, pages, 3, 0, KVLOFT_VIEW_WRITABLE, &other), INVALID,
+          "page 4 is listed twice");
+    FAILS(kvloft_pool_view(layered, pages, 4, 0, KVLOFT_VIEW_READ_ONLY, &other), INVALID,
+          "page 8 is outside");
     FAILS(kvloft_pool_view(layered, pages, 1, LAYERS, KVLOFT_VIEW_WRITABLE, &other), INVALID, "layer is 3");
     FAILS(kvloft_pool_view(layered, pages, 1, 0, 2, &other), INVALID, "access");
     FAILS(kvloft_pool_view(layered, pages, SIZE_MAX, 0, 0, &other), LIMIT, "n_pages");
@@ -158,7 +168,8 @@ static void views_give_addresses_or_offsets(void) {
 
     layer = view_of(filed, 2, 1, KVLOFT_VIEW_WRITABLE);
     OK(kvloft_view_spans(layer, spans, 2, &count));
-    CHECK(count == 1 && !spans[0].data && spans[0].file_offset == 4096 + 2 * PAGE + 2 * PART && spans[0].size == 2 * PART);
+    CHECK(count == 1 && !spans[0].data && spans[0].file_offset == 4096 + 2 * PAGE + 2 * PART &&
+          spans[0].size == 2 * PART);
     CHECK(spans[0].memory_type == KVLOFT_MEMORY_FILE && spans[0].device_id == (uint32_t)file);
     FAILS(kvloft_view_spans(layer, NULL, 1, &count), INVALID, "out_spans is NULL");
     OK(kvloft_view_release(layer));
@@ -185,13 +196,45 @@ static void nixl_lists_are_cut_alike(void) {
         CHECK(from[at].addr == (uintptr_t)part_of(1, at) && to[at].addr == 4096 + 3 * PAGE + at * PART);
         CHECK(from[at].len == PART && to[at].len == PART);
     }
-    FAILS(kvloft_nixl_pairs(target, KVLOFT_NIXL_FILE, source, 0, NULL, NULL, 0, &count), INVALID, "read-only");
+    FAILS(kvloft_nixl_pairs(target, KVLOFT_NIXL_FILE, source, 0, NULL, NULL, 0, &count), INVALID,
+          "read-only");
     FAILS(kvloft_nixl_pairs(source, 0, layer, KVLOFT_NIXL_FILE, NULL, NULL, 0, &count), MISMATCH, "bytes");
-    FAILS(kvloft_nixl_pairs(source, 0, target, KVLOFT_NIXL_VRAM, NULL, NULL, 0, &count), INVALID, "no bytes go");
+    FAILS(kvloft_nixl_pairs(source, 0, target, KVLOFT_NIXL_VRAM, NULL, NULL, 0, &count), INVALID,
+          "no bytes go");
     FAILS(kvloft_nixl_pairs(target, 4, target, 4, NULL, NULL, 0, &count), INVALID, "same view");
     OK(kvloft_view_release(source));
     OK(kvloft_view_release(target));
     OK(kvloft_view_release(layer));
+}
+
+static void a_remote_pool_is_described_and_never_touched(void) {
+    kvloft_region region = {.memory_type = KVLOFT_MEMORY_CUDA,
+                            .data = (void *)4096,
+                            .size = PAGES * PAGE,
+                            .device_id = 7,
+                            .flags = 2};
+    kvloft_tensor tensor = {0, 0};
+    FAILS(try_region(region, &tensor.region), UNSUPPORTED, "flag");
+    region.flags = KVLOFT_REGION_REMOTE;
+    OK(try_region(region, &tensor.region));
+    FAILS(PLANE(.region = tensor.region, .run_bytes = 8), INVALID, "mixes remote and local");
+
+    kvloft_pool *remote;
+    kvloft_shape shape = shape_of(KVLOFT_ORDER_CONTIGUOUS, &tensor, 1);
+    OK(kvloft_pool_from_shape(store, &shape, &remote));
+    kvloft_view *view = view_of(remote, 2, KVLOFT_ALL_LAYERS, KVLOFT_VIEW_READ_ONLY);
+    kvloft_nixl_descriptor found;
+    size_t count;
+    OK(kvloft_nixl_descriptors(view, KVLOFT_NIXL_VRAM, &found, 1, &count));
+    CHECK(count == 1 && found.addr == 4096 + 2 * PAGE && found.len == PAGE && found.dev_id == 7);
+    OK(kvloft_view_release(view));
+
+    const uint32_t page = 0;
+    kvloft_copy_request copy = {sizeof copy, 0, layered, &page, remote, &page, 1, NULL};
+    FAILS(kvloft_pool_copy(&copy, NULL), INVALID, "the pool is remote");
+    copy.from = remote, copy.to = layered;
+    FAILS(kvloft_pool_copy(&copy, NULL), INVALID, "the pool is remote");
+    OK(kvloft_pool_free(remote));
 }
 
 static void pages_go_through_a_file_and_a_store(void) {
@@ -210,7 +253,8 @@ static void pages_go_through_a_file_and_a_store(void) {
     OK(kvloft_cache_open(&(kvloft_field){"weights", "w", 1}, 1, &options, &cache));
     OK(kvloft_sequence_new(cache, tokens, COUNT(tokens), NULL, &sequence));
     kvloft_transfer_result result = {.struct_size = sizeof result};
-    kvloft_save_request save = {.struct_size = sizeof save, .pool = filed, .pages = second, .n_pages = 2, .sequence = sequence};
+    kvloft_save_request save = {
+        .struct_size = sizeof save, .pool = filed, .pages = second, .n_pages = 2, .sequence = sequence};
     kvloft_view *view = view_of(filed, 1, 2, KVLOFT_VIEW_WRITABLE);
     FAILS(kvloft_cache_save(cache, &save, &result, &op), BUSY, "page 1");
     CHECK(!op);
@@ -222,8 +266,10 @@ static void pages_go_through_a_file_and_a_store(void) {
     CHECK(result.n_good == 0);
 
     // A third block, of another size than a page.
-    kvloft_publish_request odd = {.struct_size = sizeof odd, .sequence = sequence, .block = 2, .data = "x", .size = 1};
-    OK(kvloft_cache_publish(cache, &odd, &(kvloft_publish_result){.struct_size = sizeof(kvloft_publish_result)}, NULL));
+    kvloft_publish_request odd = {
+        .struct_size = sizeof odd, .sequence = sequence, .block = 2, .data = "x", .size = 1};
+    OK(kvloft_cache_publish(cache, &odd,
+                            &(kvloft_publish_result){.struct_size = sizeof(kvloft_publish_result)}, NULL));
     kvloft_match_request wanted = {.struct_size = sizeof wanted, .sequence = sequence};
     kvloft_match_result match = {.struct_size = sizeof match};
     OK(kvloft_cache_acquire(cache, &wanted, &match, NULL));
@@ -278,6 +324,7 @@ int main(int argc, char **argv) {
     bad_layouts_are_refused_by_name();
     views_give_addresses_or_offsets();
     nixl_lists_are_cut_alike();
+    a_remote_pool_is_described_and_never_touched();
     pages_go_through_a_file_and_a_store();
     a_view_keeps_its_pool_and_a_pool_its_regions();
     OK(kvloft_store_close(store, 0));

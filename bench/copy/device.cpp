@@ -30,7 +30,8 @@ struct Copies {
     }
 
     void one_by_one(CUstream stream) const {
-        for (size_t run = 0; run < sizes.size(); run++) gpu::check(cuMemcpyAsync(to[run], from[run], sizes[run], stream));
+        for (size_t run = 0; run < sizes.size(); run++)
+            gpu::check(cuMemcpyAsync(to[run], from[run], sizes[run], stream));
     }
 
     // False if the toolkit or the driver is older than the call.
@@ -41,14 +42,17 @@ struct Copies {
         size_t first = 0;
         // Looked up at run time, so that the other rows still run on an older driver.
         void *found = nullptr;
-        if (cuGetProcAddress("cuMemcpyBatchAsync", &found, CUDA_VERSION >= 13000 ? 13000 : 12080, 0, nullptr) || !found)
+        if (cuGetProcAddress("cuMemcpyBatchAsync", &found, CUDA_VERSION >= 13000 ? 13000 : 12080, 0,
+                             nullptr) ||
+            !found)
             return false;
         const auto copy = reinterpret_cast<decltype(&cuMemcpyBatchAsync)>(found);
 #if CUDA_VERSION >= 13000
         gpu::check(copy(to.data(), from.data(), sizes.data(), sizes.size(), &attributes, &first, 1, stream));
 #else
         size_t failed;
-        gpu::check(copy(to.data(), from.data(), sizes.data(), sizes.size(), &attributes, &first, 1, &failed, stream));
+        gpu::check(copy(to.data(), from.data(), sizes.data(), sizes.size(), &attributes, &first, 1, &failed,
+                        stream));
 #endif
         return true;
 #else
@@ -68,11 +72,15 @@ int main(int argc, char **argv) {
     const uint64_t total = std::stoull(flags.operands.at(1));
     const auto device = gpu::device_memory(total), pinned = gpu::pinned_memory(total);
     const gpu::Stream stream;
-    const auto store =
-        bench::connect_store(flags.operands.at(0), total, std::clamp(std::thread::hardware_concurrency(), 1u, 8u));
-    const auto timed = [&](auto &&enqueue) { return bench::seconds([&] { enqueue(), stream.synchronize(); }); };
+    const auto store = bench::connect_store(flags.operands.at(0), total,
+                                            std::clamp(std::thread::hardware_concurrency(), 1u, 8u));
+    const auto timed = [&](auto &&enqueue) {
+        return bench::seconds([&] { enqueue(), stream.synchronize(); });
+    };
     const auto copy_all = [&](uint64_t bytes, bool to_host) {
-        return timed([&] { stream.copy((to_host ? pinned : device).get(), (to_host ? device : pinned).get(), bytes); });
+        return timed([&] {
+            stream.copy((to_host ? pinned : device).get(), (to_host ? device : pinned).get(), bytes);
+        });
     };
     bench::Report report(flags);
 
@@ -93,15 +101,15 @@ int main(int argc, char **argv) {
             Copies copies(geometry, device.get(), pinned.get(), saves);
             const bool can_batch = copies.batched(stream.get());
             stream.synchronize();
-            const auto rates = bench::rates(
-                bytes, flags.quick ? 3 : 5,
-                {[&] { return saves ? engine.save_seconds() : engine.load_seconds(); },
-                 [&] { return copy_all(bytes, saves); },
-                 [&] { return copies.scale * timed([&] { copies.one_by_one(stream.get()); }); },
-                 [&] { return copies.scale * timed([&] { copies.batched(stream.get()); }); }});
+            const auto rates =
+                bench::rates(bytes, flags.quick ? 3 : 5,
+                             {[&] { return saves ? engine.save_seconds() : engine.load_seconds(); },
+                              [&] { return copy_all(bytes, saves); },
+                              [&] { return copies.scale * timed([&] { copies.one_by_one(stream.get()); }); },
+                              [&] { return copies.scale * timed([&] { copies.batched(stream.get()); }); }});
             const auto row = [&](double peer, const char *against) {
-                report.row((saves ? "gpu save " : "gpu load ") + geometry.label(), "GB/s", rates[0], peer, against,
-                           bench::Better::Higher);
+                report.row((saves ? "gpu save " : "gpu load ") + geometry.label(), "GB/s", rates[0], peer,
+                           against, bench::Better::Higher);
             };
             row(rates[1], "cuda-contiguous");
             row(rates[2], geometry.shortest_run() <= 32 << 10 ? "cuda-runs" : "report:cuda-runs");

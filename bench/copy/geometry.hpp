@@ -45,15 +45,16 @@ struct Geometry {
             }
     }
 
-    void add(uint32_t layer, uint64_t offset, uint64_t page_stride, uint64_t run_bytes, kvloft_axis outer = {1, 0},
-             kvloft_axis inner = {1, 0}) {
+    void add(uint32_t layer, uint64_t offset, uint64_t page_stride, uint64_t run_bytes,
+             kvloft_axis outer = {1, 0}, kvloft_axis inner = {1, 0}) {
         planes.push_back({layer, {0, offset}, page_stride, run_bytes, {outer, inner}, KVLOFT_ELEMENT_BF16});
         for (uint64_t index = 0; index < outer.count * inner.count; index++) {
-            const uint64_t at = offset + index / inner.count * outer.stride + index % inner.count * inner.stride;
-            if (!runs.empty() && runs.back().offset + runs.back().size == at && runs.back().page_stride == page_stride)
+            const uint64_t at =
+                offset + index / inner.count * outer.stride + index % inner.count * inner.stride;
+            if (!runs.empty() && runs.back().offset + runs.back().size == at &&
+                runs.back().page_stride == page_stride)
                 runs.back().size += run_bytes;
-            else
-                runs.push_back({at, run_bytes, page_stride});
+            else runs.push_back({at, run_bytes, page_stride});
         }
     }
 };
@@ -76,7 +77,8 @@ inline std::vector<Geometry> geometries(uint64_t total_bytes) {
     constexpr uint64_t N = block_tokens, H = 8, head = 256, token = H * head, part = N * token;
     const auto llama = [&](std::string name, Part planes) { add("llama " + name, 32, 2, part, planes); };
     llama("contiguous", [](auto &g, auto l, auto i, auto) { g.add(l, i * part, 64 * part, part); });
-    llama("page-part", [](auto &g, auto l, auto i, auto n) { g.add(l, (l * n * 2 + i % 2) * part, 2 * part, part); });
+    llama("page-part",
+          [](auto &g, auto l, auto i, auto n) { g.add(l, (l * n * 2 + i % 2) * part, 2 * part, part); });
     llama("part-page", [](auto &g, auto l, auto i, auto n) { g.add(l, i * n * part, part, part); });
     llama("head-page", [](auto &g, auto l, auto i, auto n) {
         g.add(l, i * n * part, N * head, N * head, {H, n * N * head});
@@ -97,7 +99,8 @@ inline std::vector<Geometry> geometries(uint64_t total_bytes) {
     const auto mla = [&](std::string name, Part planes) { add("mla " + name, 61, 1, layer, planes); };
     mla("contiguous", [](auto &g, auto l, auto i, auto) { g.add(l, i * layer, 61 * layer, layer); });
     mla("per-layer", [](auto &g, auto l, auto i, auto n) { g.add(l, i * n * layer, layer, layer); });
-    mla("token-major", [](auto &g, auto l, auto i, auto) { g.add(l, i * entry, 61 * layer, entry, {N, 61 * entry}); });
+    mla("token-major",
+        [](auto &g, auto l, auto i, auto) { g.add(l, i * entry, 61 * layer, entry, {N, 61 * entry}); });
     mla("split", [](auto &g, auto l, auto i, auto n) {
         g.add(l, i * latent, N * 61 * latent, latent, {N, 61 * latent});
         g.add(l, n * N * 61 * latent + i * position, N * 61 * position, position, {N, 61 * position});
@@ -141,17 +144,20 @@ private:
     kvloft::Sequence sequence_;
 };
 
-inline kvloft::Store connect_store(const std::string &directory, uint64_t total_bytes, uint32_t copy_threads) {
+inline kvloft::Store connect_store(const std::string &directory, uint64_t total_bytes,
+                                   uint32_t copy_threads) {
     const auto size = std::to_string(total_bytes + total_bytes / 16 + (8 << 20));
-    return kvloft::Store::connect(directory + "/store?size=" + size,
-                                  kvloft::StoreOptions().copy_threads(copy_threads).timeout(std::chrono::minutes(5)));
+    return kvloft::Store::connect(
+        directory + "/store?size=" + size,
+        kvloft::StoreOptions().copy_threads(copy_threads).timeout(std::chrono::minutes(5)));
 }
 
 // Every word of a pool differs from every other.
 inline uint64_t word_at(uint64_t index) { return (index + 1) * 0x9e3779b97f4a7c15; }
 
 inline void write_pattern(char *memory, uint64_t size) {
-    for (uint64_t index = 0; index < size / 8; index++) reinterpret_cast<uint64_t *>(memory)[index] = word_at(index);
+    for (uint64_t index = 0; index < size / 8; index++)
+        reinterpret_cast<uint64_t *>(memory)[index] = word_at(index);
 }
 
 inline void require_pattern(const char *memory, uint64_t size) {
@@ -162,10 +168,12 @@ inline void require_pattern(const char *memory, uint64_t size) {
 }
 
 // Runs the sides in turn, and gives each one's median in GB/s.
-inline std::vector<double> rates(uint64_t bytes, int rounds, const std::vector<std::function<double()>> &sides) {
+inline std::vector<double> rates(uint64_t bytes, int rounds,
+                                 const std::vector<std::function<double()>> &sides) {
     std::vector<std::vector<double>> samples(sides.size());
     for (int round = 0; round < rounds; round++)
-        for (size_t side = 0; side < sides.size(); side++) samples[side].push_back(bytes / sides[side]() / 1e9);
+        for (size_t side = 0; side < sides.size(); side++)
+            samples[side].push_back(bytes / sides[side]() / 1e9);
     std::vector<double> medians;
     for (const auto &side : samples) medians.push_back(median(side));
     return medians;

@@ -18,7 +18,8 @@ char *map(uint64_t size, int file = -1) {
     char *start = static_cast<char *>(room) + -reinterpret_cast<uintptr_t>(room) % huge_page;
     if (file >= 0) {
         bench::require(ftruncate(file, size) == 0, "ftruncate");
-        bench::require(mmap(start, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 0) == start, "mmap");
+        bench::require(mmap(start, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 0) == start,
+                       "mmap");
         for (uint64_t at = 0; at < size; at += huge_page) start[at] = 1;
     }
     madvise(start, size, file >= 0 ? madv_collapse : MADV_HUGEPAGE);
@@ -34,7 +35,8 @@ int main(int argc, char **argv) {
     char *const pool = map(total);
     char *const stored = map(total, open((directory + "/peer").c_str(), O_RDWR | O_CREAT, 0600));
     bench::write_pattern(pool, total);
-    const auto store = bench::connect_store(directory, total, 0), lone = bench::connect_store(directory, total, 1);
+    const auto store = bench::connect_store(directory, total, 0),
+               lone = bench::connect_store(directory, total, 1);
     bench::Report report(flags);
 
     for (const auto &geometry : bench::geometries(total)) {
@@ -48,10 +50,16 @@ int main(int argc, char **argv) {
 
         for (const bool saves : {true, false}) {
             const auto peer = [&] {
-                if (saves) geometry.each_run([&](auto at, auto to, auto n) { std::memcpy(stored + to, pool + at, n); });
-                else geometry.each_run([&](auto at, auto from, auto n) { std::memcpy(pool + at, stored + from, n); });
+                if (saves)
+                    geometry.each_run(
+                        [&](auto at, auto to, auto n) { std::memcpy(stored + to, pool + at, n); });
+                else
+                    geometry.each_run(
+                        [&](auto at, auto from, auto n) { std::memcpy(pool + at, stored + from, n); });
             };
-            const auto ours = [saves](const auto &side) { return saves ? side.save_seconds() : side.load_seconds(); };
+            const auto ours = [saves](const auto &side) {
+                return saves ? side.save_seconds() : side.load_seconds();
+            };
             std::vector<std::function<double()>> sides{[&] { return bench::seconds(peer); },
                                                        [&] { return ours(engine); }};
             if (!flags.quick) sides.push_back([&] { return ours(one_thread); });
@@ -59,8 +67,9 @@ int main(int argc, char **argv) {
             const auto rates = bench::rates(geometry.bytes(), flags.quick ? 3 : 5, sides);
             const char *const suffixes[] = {"", "", ", one thread", ", by layers"};
             for (size_t side = 1; side < sides.size(); side++)
-                report.row((saves ? "save " : "load ") + geometry.label() + suffixes[side], "GB/s", rates[side], rates[0],
-                           side == 1 ? "memcpy-runs" : "report:memcpy-runs", bench::Better::Higher);
+                report.row((saves ? "save " : "load ") + geometry.label() + suffixes[side], "GB/s",
+                           rates[side], rates[0], side == 1 ? "memcpy-runs" : "report:memcpy-runs",
+                           bench::Better::Higher);
         }
     }
 }

@@ -24,9 +24,11 @@ public:
     Engine(HostMemory &memory, const std::string &url, uint32_t order)
         : memory_(memory), order_(order), store_(kvloft::Store::connect(url)),
           // The identity has the order of a stored block's elements, and nothing about the pool's strides.
-          cache_(kvloft::Cache::open(
-              kvloft::Identity().add("weights", "toy").add("kv", "bf16").add("block", "layer,part,token,head,dim"),
-              kvloft::CacheOptions().block_tokens(block_tokens).store(store_))),
+          cache_(kvloft::Cache::open(kvloft::Identity()
+                                         .add("weights", "toy")
+                                         .add("kv", "bf16")
+                                         .add("block", "layer,part,token,head,dim"),
+                                     kvloft::CacheOptions().block_tokens(block_tokens).store(store_))),
           pool_(store_, order, allocate(), {n_pages, n_layers, 2, part_bytes, KVLOFT_ELEMENT_BF16}) {}
 
     void serve(const Numbers &prompt) {
@@ -54,8 +56,8 @@ public:
         kvloft::SaveOptions options;
         options.after_event = memory_.event();
         const auto saved = pool_.save(cache_, sequence, pages, options).finish();
-        std::printf("%s: loaded %zu blocks, prefilled %zu, saved %u; output %016" PRIx64 "\n", memory_.name(), loaded,
-                    pages.size() - loaded, saved.n_copied, output);
+        std::printf("%s: loaded %zu blocks, prefilled %zu, saved %u; output %016" PRIx64 "\n", memory_.name(),
+                    loaded, pages.size() - loaded, saved.n_copied, output);
     }
 
 private:
@@ -75,7 +77,8 @@ private:
     }
 
     // The model: a block's state follows from its tokens and from all of the layer's state before it.
-    uint64_t forward(const Numbers &prompt, const Numbers &pages, size_t cached, const kvloft::Transfer *load) {
+    uint64_t forward(const Numbers &prompt, const Numbers &pages, size_t cached,
+                     const kvloft::Transfer *load) {
         uint64_t output = 0;
         for (uint32_t layer = 0; layer < n_layers; layer++) {
             // A real engine would run other requests here.
@@ -90,8 +93,9 @@ private:
                     memory_.read(part.data(), state, part_bytes);
                 } else {
                     const auto tokens = prompt.begin() + block * block_tokens;
-                    std::generate(part.begin(), part.end(),
-                                  std::mt19937_64(std::accumulate(tokens, tokens + block_tokens, attention, mix)));
+                    std::generate(
+                        part.begin(), part.end(),
+                        std::mt19937_64(std::accumulate(tokens, tokens + block_tokens, attention, mix)));
                     memory_.write(state, part.data(), part_bytes);
                 }
                 attention = std::accumulate(part.begin(), part.end(), attention, mix);
@@ -116,14 +120,17 @@ private:
 int main(int argc, char **argv) try {
     const std::string layout = argc == 4 ? argv[2] : "";
     const long n_tokens = argc == 4 ? std::atol(argv[3]) : 0;
-    if ((layout != "part-page" && layout != "page-part") || n_tokens < 1 || n_tokens > n_pages * block_tokens) {
-        std::fprintf(stderr, "usage: paged URL part-page|page-part TOKENS, with 1 to %u tokens\n", n_pages * block_tokens);
+    if ((layout != "part-page" && layout != "page-part") || n_tokens < 1 ||
+        n_tokens > n_pages * block_tokens) {
+        std::fprintf(stderr, "usage: paged URL part-page|page-part TOKENS, with 1 to %u tokens\n",
+                     n_pages * block_tokens);
         return 2;
     }
     Numbers prompt(n_tokens);
     std::generate(prompt.begin(), prompt.end(), std::minstd_rand());
     const auto memory = best_memory();
-    const uint32_t order = layout == "page-part" ? KVLOFT_ORDER_LAYER_PAGE_PART : KVLOFT_ORDER_LAYER_PART_PAGE;
+    const uint32_t order =
+        layout == "page-part" ? KVLOFT_ORDER_LAYER_PAGE_PART : KVLOFT_ORDER_LAYER_PART_PAGE;
     Engine(*memory, argv[1], order).serve(prompt);
 } catch (const std::exception &error) {
     std::fprintf(stderr, "paged: %s\n", error.what());

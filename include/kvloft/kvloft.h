@@ -63,6 +63,10 @@
 // A range of an open regular file. It has offsets and no addresses.
 #define KVLOFT_MEMORY_FILE 3
 
+// The region is another process's, and kvloft neither checks nor touches it. A pool over such regions
+// describes a peer's pages for NIXL, and refuses saves, loads and copies.
+#define KVLOFT_REGION_REMOTE 1
+
 // An object holds one block's tokens, and is useless without those before it.
 #define KVLOFT_SPACE_BLOCKS 0
 
@@ -275,7 +279,9 @@ typedef struct kvloft_region {
   void *data;
   uint64_t size;
   // The CUDA device's ordinal, or the file's descriptor.
-  uint64_t device_id;
+  uint32_t device_id;
+  // 0 or `KVLOFT_REGION_REMOTE`.
+  uint32_t flags;
   // Where the region starts in its file.
   uint64_t file_offset;
 } kvloft_region;
@@ -1006,7 +1012,7 @@ kvloft_status kvloft_layers_wait_stream(const struct kvloft_layers *layers,
                                         uint32_t wait_ms,
                                         uint32_t *out_ready);
 
-// The load goes on, and streams that wait for it still do.
+// The load goes on, and streams that wait for it still do. Call this before the CUDA context ends.
 //
 // Threads: any, as the handle's only user. Takes `layers`.
 kvloft_status kvloft_layers_free(struct kvloft_layers *layers);

@@ -1,6 +1,6 @@
 //! Registered memory.
 
-use std::ffi::c_void;
+use std::{ffi::c_void, sync::Arc};
 
 use super::{
     args::{Growable, check_bytes, output, request},
@@ -22,6 +22,10 @@ pub const KVLOFT_MEMORY_CUDA: u32 = 2;
 /// A range of an open regular file. It has offsets and no addresses.
 pub const KVLOFT_MEMORY_FILE: u32 = 3;
 
+/// The region is another process's, and kvloft neither checks nor touches it. A pool over such regions
+/// describes a peer's pages for NIXL, and refuses saves, loads and copies.
+pub const KVLOFT_REGION_REMOTE: u32 = 1;
+
 /// Memory to register.
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -33,7 +37,9 @@ pub struct kvloft_region {
     pub data: *mut c_void,
     pub size: u64,
     /// The CUDA device's ordinal, or the file's descriptor.
-    pub device_id: u64,
+    pub device_id: u32,
+    /// 0 or `KVLOFT_REGION_REMOTE`.
+    pub flags: u32,
     /// Where the region starts in its file.
     pub file_offset: u64,
 }
@@ -42,6 +48,16 @@ pub struct kvloft_region {
 unsafe impl Growable for kvloft_region {}
 
 impl kvloft_region {
+    /// Safety: as `kvloft_store_register`.
+    unsafe fn lend(&self) -> Result<Arc<Region>> {
+        match self.flags {
+            // SAFETY: by this function's contract.
+            0 => unsafe { Region::borrow(self.start()?, self.size) },
+            KVLOFT_REGION_REMOTE => Region::remote(self.start()?, self.size),
+            _ => Err(error!(Unsupported, "the region sets a flag that this version lacks")),
+        }
+    }
+
     fn start(&self) -> Result<Location> {
         let Self { memory_type, data, size, device_id, file_offset, .. } = *self;
         let id = i32::try_from(device_id).map_err(|_| error!(Invalid, "device_id is {device_id}"))?;
@@ -53,7 +69,7 @@ impl kvloft_region {
         let start = match memory_type {
             KVLOFT_MEMORY_HOST => Location::Host { address },
             KVLOFT_MEMORY_PINNED => Location::Pinned { address },
-            KVLOFT_MEMORY_CUDA => Location::Cuda { device: id as u32, address },
+            KVLOFT_MEMORY_CUDA => Location::Cuda { device: device_id, address },
             other => return Err(error!(Invalid, "memory_type is {other}, an unknown storage type")),
         };
         ensure!(file_offset == 0, Invalid, "a region of memory has a file_offset");
@@ -77,7 +93,7 @@ pub unsafe extern "C" fn kvloft_store_register(
     boundary(|| unsafe {
         let (store, region) = (handle::shared(store)?, request(region, "region")?);
         let out_id = output(out_id, "out_id")?;
-        out_id.write(store.regions().register(Region::borrow(region.start()?, region.size)?));
+        out_id.write(store.regions().register(region.lend()?));
         Ok(())
     })
 }

@@ -220,7 +220,7 @@ pub unsafe extern "C" fn kvloft_layers_wait_stream(
     })
 }
 
-/// The load goes on, and streams that wait for it still do.
+/// The load goes on, and streams that wait for it still do. Call this before the CUDA context ends.
 ///
 /// Threads: any, as the handle's only user. Takes `layers`.
 #[unsafe(no_mangle)]

@@ -31,8 +31,9 @@ use crate::{
 
 /// Part of the stored format. A stripe fits in L2, so checking it after a read costs no memory traffic.
 pub(super) const STRIPE_BYTES: u64 = 128 << 10;
-/// Another thread pays off for this many bytes each.
-const BYTES_PER_THREAD: u64 = 512 << 10;
+/// Waking another thread pays off for a copy of this size.
+const SHARE_FROM_BYTES: u64 = 1 << 20;
+const BYTES_PER_THREAD: u64 = 256 << 10;
 /// A smaller object is likely to be used from the cache, and does little harm there.
 const STREAM_FROM_BYTES: u64 = 32 << 10;
 /// Short runs are packed this many bytes at a time, which stay in the core's own cache.
@@ -171,7 +172,7 @@ impl Copier {
     /// Adds up what `run` gives for each of the stripes, which have `len` bytes in all.
     fn sum(&self, stripes: u64, len: u64, run: impl Fn(u64) -> Result<u64> + Sync) -> Result<u64> {
         let helpers = self.helpers.max_threads().min((len / BYTES_PER_THREAD).saturating_sub(1) as usize);
-        if helpers == 0 {
+        if helpers == 0 || len < SHARE_FROM_BYTES {
             return (0..stripes).try_fold(0u64, |sum, index| Ok(sum.wrapping_add(run(index)?)));
         }
         let (next, done, sum) = (AtomicU64::new(0), AtomicU64::new(0), AtomicU64::new(0));

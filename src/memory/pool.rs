@@ -19,7 +19,7 @@ const WRITER: u64 = u64::MAX;
 
 /// Regions with a layout. Any thread may use a pool.
 pub struct Pool {
-    /// `None` if the host can reach every plane. It ends before the regions, whose contexts it uses.
+    /// For planes on a device or in a file.
     pub(super) staging: Option<Staging>,
     pub(super) layout: Layout,
     planes: Vec<Plane>,
@@ -33,8 +33,14 @@ impl Pool {
 
     pub fn new(planes: Vec<Plane>, n_pages: u32) -> Result<Arc<Self>> {
         let layout = Layout::new(&planes, n_pages)?;
-        let is_on_host = layout.regions.iter().all(|region| region.is_on_host());
-        let staging = (!is_on_host).then(|| Staging::new(&layout)).transpose()?;
+        let remote = layout.regions.iter().filter(|region| region.is_remote()).count();
+        ensure!(
+            remote == 0 || remote == layout.regions.len(),
+            Invalid,
+            "the pool mixes remote and local regions"
+        );
+        let is_staged = remote == 0 && !layout.regions.iter().all(|region| region.is_on_host());
+        let staging = is_staged.then(|| Staging::new(&layout)).transpose()?;
         for region in &layout.regions {
             if let Backing::Owned { is_taken, .. } = &region.backing {
                 ensure!(
@@ -62,6 +68,15 @@ impl Pool {
     /// The size of a stored block.
     pub fn page_bytes(&self) -> u64 {
         self.layout.page_bytes()
+    }
+
+    pub(super) fn check_local(&self) -> Result<()> {
+        ensure!(
+            !self.layout.regions[0].is_remote(),
+            Invalid,
+            "the pool is remote, so only NIXL can move its pages"
+        );
+        Ok(())
     }
 
     /// Holds all of the pages or none, beside other readers. A page that has a writer is busy.

@@ -45,6 +45,17 @@ pub(super) enum Backing {
         file: File,
         stamp: Stamp,
     },
+    /// Another process's, of this kind.
+    Remote(Location),
+}
+
+impl Location {
+    fn place(&mut self) -> &mut u64 {
+        match self {
+            Self::Host { address } | Self::Pinned { address } | Self::Cuda { address, .. } => address,
+            Self::File { offset, .. } => offset,
+        }
+    }
 }
 
 /// A region counts as in use while a reference to it is held.
@@ -93,17 +104,30 @@ impl Region {
         Ok(Arc::new(Self { addresses, backing }))
     }
 
+    /// Another process's memory or file. A pool over it gives spans and descriptors, and moves no bytes.
+    pub fn remote(mut start: Location, size: u64) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self { addresses: span(*start.place(), size)?, backing: Backing::Remote(start) }))
+    }
+
+    pub(super) fn is_remote(&self) -> bool {
+        matches!(self.backing, Backing::Remote(_))
+    }
+
     pub fn size(&self) -> u64 {
         self.addresses.end - self.addresses.start
     }
 
     pub(crate) fn is_on_host(&self) -> bool {
-        !matches!(self.backing, Backing::Cuda { .. } | Backing::File { .. })
+        matches!(self.backing, Backing::Host | Backing::Pinned | Backing::Owned { .. })
     }
 
     /// The host address of `size` bytes at `offset`.
     pub(crate) fn locate(&self, offset: u64, size: u64) -> Result<usize> {
-        ensure!(self.is_on_host(), Invalid, "a segment names CUDA or file memory, which only pools reach");
+        ensure!(
+            self.is_on_host(),
+            Invalid,
+            "a segment names CUDA, file or remote memory, which only pools do"
+        );
         self.check_inside(offset, size).map(|()| (self.addresses.start + offset) as usize)
     }
 
@@ -120,6 +144,10 @@ impl Region {
             Backing::Pinned => Location::Pinned { address },
             Backing::Cuda { device, .. } => Location::Cuda { device, address },
             Backing::File { descriptor, .. } => Location::File { descriptor, offset: address },
+            Backing::Remote(mut location) => {
+                *location.place() = address;
+                location
+            }
         }
     }
 
@@ -127,6 +155,7 @@ impl Region {
     pub(super) fn address_space(&self) -> Option<(u64, u64)> {
         match &self.backing {
             Backing::File { stamp, .. } => Some((stamp.device, stamp.inode)),
+            Backing::Remote(Location::File { descriptor, .. }) => Some((u64::MAX, *descriptor as u64)),
             _ => None,
         }
     }

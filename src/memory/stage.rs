@@ -90,11 +90,16 @@ impl Staging {
         layout: &'a Layout,
         direction: Direction,
         part_bytes: u64,
-        control: &Control,
+        control: &'a Control,
     ) -> Result<Turn<'a>> {
         loop {
             if let Some(lane) = self.0[direction as usize].try_lock_for(control.check()?.min(TURN_POLL)) {
-                return Ok(Turn { lane, layout, cell_bytes: part_bytes.next_multiple_of(PART_ALIGNMENT) });
+                return Ok(Turn {
+                    lane,
+                    layout,
+                    control,
+                    cell_bytes: part_bytes.next_multiple_of(PART_ALIGNMENT),
+                });
             }
         }
     }
@@ -104,6 +109,7 @@ impl Staging {
 pub(super) struct Turn<'a> {
     lane: MutexGuard<'a, Lane>,
     layout: &'a Layout,
+    control: &'a Control,
     cell_bytes: u64,
 }
 
@@ -144,10 +150,15 @@ impl Turn<'_> {
             assert!(range.end - range.start <= self.cell_bytes);
             let cell = self.cell(slot, index);
             for (region, row) in layout.rows(page, range.clone()) {
+                let backing = &layout.regions[region].backing;
+                // A file takes a system call for each run, so a slot of short ones can take seconds.
+                if matches!(backing, Backing::File { .. }) && row.count > 1 {
+                    self.control.check()?;
+                }
                 // SAFETY: the row's bytes lie within the cell, and its page is held.
                 unsafe {
                     let staged = cell.add((row.at - range.start) as usize);
-                    self.lane.move_row(slot, &layout.regions[region].backing, row, staged)?;
+                    self.lane.move_row(slot, backing, row, staged)?;
                 }
             }
         }
@@ -198,6 +209,7 @@ impl Lane {
                 unsafe { move_row(row, staged, self.direction) };
                 Ok(())
             }
+            Backing::Remote(_) => unreachable!("a remote pool has no staging"),
         }
     }
 }

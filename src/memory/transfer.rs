@@ -40,9 +40,10 @@ impl<Access> Pages<Access> {
         control: &Control,
         mut take: impl FnMut(&[usize], Vec<Segments<'_>>) -> Result<bool>,
     ) -> Result<()> {
+        self.pool.check_local()?;
         let (layout, size) = (&self.pool.layout, self.pool.page_bytes());
         let Some(staging) = self.pool.staging.as_ref().filter(|_| !indices.is_empty()) else {
-            // SAFETY: with no staging the pool is host memory, and its pages are held.
+            // SAFETY: a local pool with no staging is host memory, and its pages are held.
             let block = |&index: &usize| unsafe { Segments::of_page(layout, self.numbers[index], false) };
             return take(indices, indices.iter().map(block).collect()).map(drop);
         };
@@ -139,6 +140,7 @@ impl Fill<'_> {
     fn run(&mut self, mut judge: impl FnMut(usize, Result<u64>) -> Result<bool>) -> Result<Prefix> {
         let (pool, count) = (&*self.pages.pool, self.sources.len());
         let (size, layout) = (pool.page_bytes(), &pool.layout);
+        pool.check_local()?;
         if let Some(staging) = &pool.staging {
             let turn =
                 staging.turn(layout, Direction::Scatter, size.min(STRIPE_BYTES), self.mover.control)?;
@@ -194,7 +196,7 @@ impl Fill<'_> {
         };
         let Some(turn) = turn else {
             return mover.copier.for_each(tasks, task_bytes, |index| {
-                // SAFETY: with no staging the pool is host memory, and the page is held for writing.
+                // SAFETY: a local pool with no staging is host memory, and the page is held for writing.
                 let page = unsafe { Segments::of_page(layout, pages.numbers[first + task(index).0], true) };
                 read(task(index), &page, 0);
             });

@@ -2,7 +2,8 @@
 //!
 //! ```
 //! # use kvloft::memory::*;
-//! # fn f(mut pages: Pages<Writable>, other: Pages<ReadOnly>, copier: &Copier, control: &kvloft::op::Control) {
+//! # use kvloft::op::Control;
+//! # fn f(mut pages: Pages<Writable>, other: Pages<ReadOnly>, copier: &Copier, control: &Control) {
 //! let mut view = pages.view_mut(Extent::Layer(0)).unwrap();
 //! view.slices_mut().unwrap().for_each(|slice| slice.fill(1));
 //! pages.copy_from(&other, copier, control).unwrap();
@@ -47,7 +48,8 @@
 //!
 //! ```compile_fail,E0502
 //! # use kvloft::memory::*;
-//! # fn f(mut pages: Pages<Writable>, mut other: Pages<Writable>, copier: &Copier, control: &kvloft::op::Control) {
+//! # use kvloft::op::Control;
+//! # fn f(mut pages: Pages<Writable>, mut other: Pages<Writable>, copier: &Copier, control: &Control) {
 //! let mut writable = pages.view_mut(Extent::Block).unwrap();
 //! other.copy_from(&pages, copier, control);
 //! writable.slices_mut();
@@ -154,7 +156,7 @@ impl<'a> View<'a> {
 
     fn host_pieces(&self) -> Result<impl Iterator<Item = *mut [u8]> + use<'a>> {
         let is_on_host = self.ranges().all(|(region, _)| region.is_on_host());
-        ensure!(is_on_host, Invalid, "the view lies on a device or in a file, so it has spans and no slices");
+        ensure!(is_on_host, Invalid, "the view is not host memory, so it has spans and no slices");
         Ok(self.ranges().map(|(_, Range { start, end })| {
             slice_from_raw_parts_mut(with_exposed_provenance_mut(start as usize), (end - start) as usize)
         }))

@@ -13,7 +13,9 @@ class Gate {
 public:
     explicit Gate(const gpu::Stream &stream) : stream_(stream) {
         const auto wait = [](void *is_open) {
-            while (!*static_cast<std::atomic<bool> *>(is_open)) usleep(100);
+            // A host that blocks on the stream then fails a check, and does not hang.
+            const double deadline = now_ms() + 20000;
+            while (!*static_cast<std::atomic<bool> *>(is_open) && now_ms() < deadline) usleep(100);
         };
         gpu::check(cuLaunchHostFunc(stream.get(), wait, &is_open_));
     }
@@ -71,7 +73,8 @@ void a_pool_may_lie_partly_on_the_host() {
     const auto span = view.spans().at(0);
     CHECK(span.memory_type == KVLOFT_MEMORY_CUDA && span.device_id == 0);
     CHECK(span.data == rig.device.get() + ordinary.size() / 4 + 3 * 4096);
-    CHECK(view.nixl_descriptors(KVLOFT_NIXL_VRAM).size() == 16 && view.nixl_descriptors(KVLOFT_NIXL_DRAM).empty());
+    CHECK(view.nixl_descriptors(KVLOFT_NIXL_VRAM).size() == 16 &&
+          view.nixl_descriptors(KVLOFT_NIXL_DRAM).empty());
     CHECK(pool.nixl_regions(KVLOFT_NIXL_VRAM).at(0).addr == gpu::address(rig.device.get()));
 }
 
@@ -89,9 +92,8 @@ void a_save_waits_for_the_engines_event() {
     kvloft::SaveOptions hurried;
     hurried.after_event = written;
     hurried.timeout = std::chrono::milliseconds(200);
-    CHECK(throws(KVLOFT_ERROR_TIMEOUT, "", [&] {
-        pool.save(session.cache, session.sequence, sources, hurried).operation().wait();
-    }));
+    CHECK(throws(KVLOFT_ERROR_TIMEOUT, "",
+                 [&] { pool.save(session.cache, session.sequence, sources, hurried).operation().wait(); }));
 
     const auto save = session.save(pool, sources, written);
     CHECK(is_still_running(save) && session.stored().empty());
@@ -115,7 +117,8 @@ void a_load_follows_the_engines_event_and_leads_its_stream() {
     const uint64_t layer_size = ordinary.size() / ordinary.layers;
     for (uint32_t layer = 0; layer < ordinary.layers; layer++) {
         CHECK(load.wait_layer_on(target.stream.get(), layer, 60000));
-        target.stream.copy(target.mirror.get() + layer * layer_size, target.device.get() + layer * layer_size, layer_size);
+        target.stream.copy(target.mirror.get() + layer * layer_size, target.device.get() + layer * layer_size,
+                           layer_size);
     }
     target.stream.synchronize();
     CHECK(ordinary.blocks(target.mirror.get(), targets) == session.stored());
@@ -148,7 +151,8 @@ void memory_that_is_not_on_the_device_is_refused() {
     const Session session(directory);
     const Rig rig(ordinary, 1);
     const auto refused = [&](const char *cause, uint32_t device, void *data, uint64_t size) {
-        return throws(KVLOFT_ERROR_INVALID, cause, [&] { kvloft::register_cuda(session.store, device, data, size); });
+        return throws(KVLOFT_ERROR_INVALID, cause,
+                      [&] { kvloft::register_cuda(session.store, device, data, size); });
     };
     CHECK(refused("not CUDA device memory", 0, directory.data(), 1));
     CHECK(refused("not CUDA device memory", 0, rig.mirror.get(), 1));

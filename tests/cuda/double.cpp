@@ -89,12 +89,14 @@ CUcontext current() {
 }
 
 CUstream own(CUstream stream) {
-    demand(stream && stream != CU_STREAM_LEGACY && stream != CU_STREAM_PER_THREAD, "the default stream was used");
+    demand(stream && stream != CU_STREAM_LEGACY && stream != CU_STREAM_PER_THREAD,
+           "the default stream was used");
     return stream;
 }
 
 void forbid_during_capture() {
-    demand(!the_double.is_capturing || capture_mode != CU_STREAM_CAPTURE_MODE_GLOBAL, "the call ruins a capture");
+    demand(!the_double.is_capturing || capture_mode != CU_STREAM_CAPTURE_MODE_GLOBAL,
+           "the call ruins a capture");
 }
 
 void await(const Flag &done) {
@@ -146,7 +148,9 @@ const Allocation *find(const std::vector<Allocation> &all, uint64_t address, uin
 
 uint64_t allocate(uint64_t size, CUcontext context) {
     forbid_during_capture();
-    const auto map = [&](int protection) { return mmap(nullptr, size, protection, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0); };
+    const auto map = [&](int protection) {
+        return mmap(nullptr, size, protection, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    };
     char *const bytes = static_cast<char *>(map(PROT_READ | PROT_WRITE));
     const auto start = reinterpret_cast<uint64_t>(context ? map(PROT_NONE) : bytes);
     if (!context) the_double.pinned_bytes += size;
@@ -167,14 +171,16 @@ CUresult release(uint64_t start) {
     return CUDA_SUCCESS;
 }
 
-void run_kernel(CUfunction function, unsigned blocks, unsigned threads, const std::vector<uint64_t> &arguments) {
+void run_kernel(CUfunction function, unsigned blocks, unsigned threads,
+                const std::vector<uint64_t> &arguments) {
     while (the_double.kernels_are_paused) usleep(20);
     if (the_double.kernels_until_fault.fetch_sub(1) == 1) the_double.has_faulted = true;
     const auto all = snapshot();
     if (!the_double.has_faulted)
         function->kernel.run(blocks, threads, arguments, [&](uint64_t address, uint64_t size) {
             const Allocation *found = find(all, address, size);
-            demand(found && (!found->context || found->context == function->context), "a kernel left its memory");
+            demand(found && (!found->context || found->context == function->context),
+                   "a kernel left its memory");
             demand(address % size == 0, "a kernel's access is misaligned");
             return found->bytes + (address - found->start);
         });
@@ -214,16 +220,23 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
 }
 
 CUresult cuDevicePrimaryCtxRelease(CUdevice) { return the_double.objects--, CUDA_SUCCESS; }
-CUresult cuCtxSetCurrent(CUcontext context) { return contexts.assign(context ? 1 : 0, context), CUDA_SUCCESS; }
-CUresult cuCtxGetCurrent(CUcontext *out) { return *out = contexts.empty() ? nullptr : current(), CUDA_SUCCESS; }
+CUresult cuCtxSetCurrent(CUcontext context) {
+    return contexts.assign(context ? 1 : 0, context), CUDA_SUCCESS;
+}
+CUresult cuCtxGetCurrent(CUcontext *out) {
+    return *out = contexts.empty() ? nullptr : current(), CUDA_SUCCESS;
+}
 CUresult cuCtxPushCurrent(CUcontext context) { return contexts.push_back(context), CUDA_SUCCESS; }
-CUresult cuCtxPopCurrent(CUcontext *context) { return *context = current(), contexts.pop_back(), CUDA_SUCCESS; }
+CUresult cuCtxPopCurrent(CUcontext *context) {
+    return *context = current(), contexts.pop_back(), CUDA_SUCCESS;
+}
 
 CUresult cuCtxGetStreamPriorityRange(int *least, int *greatest) {
     return fallible([&] { current(), *least = 0, *greatest = -5; });
 }
 
-CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes, void **answers, CUdeviceptr address) {
+CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes, void **answers,
+                                CUdeviceptr address) {
     return fallible([&] {
         const auto all = snapshot();
         const Allocation *found = find(all, address, 1);
@@ -232,7 +245,9 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes,
             if (attributes[at] == CU_POINTER_ATTRIBUTE_CONTEXT)
                 *static_cast<CUcontext *>(answers[at]) = the_double.hides_contexts ? nullptr : context;
             else if (attributes[at] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
-                *static_cast<unsigned *>(answers[at]) = context ? CU_MEMORYTYPE_DEVICE : found ? CU_MEMORYTYPE_HOST : 0;
+                *static_cast<unsigned *>(answers[at]) = context ? CU_MEMORYTYPE_DEVICE
+                                                        : found ? CU_MEMORYTYPE_HOST
+                                                                : 0;
             else if (attributes[at] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
                 *static_cast<int *>(answers[at]) = context ? context->device : -2;
             else demand(false, "an attribute that the double lacks");
@@ -262,7 +277,9 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream s
     return state();
 }
 
-CUresult cuStreamCreate(CUstream *stream, unsigned flags) { return cuStreamCreateWithPriority(stream, flags, 0); }
+CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
+    return cuStreamCreateWithPriority(stream, flags, 0);
+}
 
 CUresult cuStreamCreateWithPriority(CUstream *stream, unsigned flags, int) {
     demand(flags == CU_STREAM_NON_BLOCKING, "a stream synchronises with the default stream");
@@ -315,10 +332,12 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
     return module->kernel.name != name ? CUDA_ERROR_NOT_FOUND : fallible([&] { *function = module; });
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads,
-                        unsigned block_y, unsigned block_z, unsigned, CUstream stream, void **given, void **extra) {
+CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, unsigned grid_z,
+                        unsigned threads, unsigned block_y, unsigned block_z, unsigned, CUstream stream,
+                        void **given, void **extra) {
     demand(function->context == current() && own(stream)->context == current(), "a launch crosses contexts");
-    demand(blocks && threads && threads <= 1024 && grid_y * grid_z * block_y * block_z == 1 && !extra, "a bad grid");
+    demand(blocks && threads && threads <= 1024 && grid_y * grid_z * block_y * block_z == 1 && !extra,
+           "a bad grid");
     std::vector<uint64_t> arguments;
     while (arguments.size() < function->kernel.parameters.size())
         arguments.push_back(*static_cast<uint64_t *>(given[arguments.size()]));

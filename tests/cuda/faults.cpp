@@ -19,7 +19,8 @@ void fail_each_call(Work &&work) {
         const bool succeeded = work();
         has_failed = the_double.calls_until_failure.exchange(0) <= 0;
         CHECK(succeeded == !has_failed);
-        CHECK(the_double.unfinished_kernels == 0 && the_double.objects == objects && the_double.pinned_bytes == pinned);
+        CHECK(the_double.unfinished_kernels == 0 && the_double.objects == objects &&
+              the_double.pinned_bytes == pinned);
     }
     CHECK(failures >= 3);
 }
@@ -30,13 +31,16 @@ void a_failed_call_is_a_named_error_and_leaks_nothing() {
     the_double.hides_contexts = true;
     fail_each_call([&] {
         const Session own(directory);
-        return !throws(KVLOFT_ERROR_IO, "failed with an unknown error (999)", [&] { source.pool(own.store); });
+        return !throws(KVLOFT_ERROR_IO, "failed with an unknown error (999)",
+                       [&] { source.pool(own.store); });
     });
     const auto pool = source.pool(session.store);
     the_double.hides_contexts = false;
 
     const Bytes blocks = source.blocks(sources);
-    const auto leading = [&](uint32_t count) { return Bytes(blocks.begin(), blocks.begin() + count * small.page_bytes()); };
+    const auto leading = [&](uint32_t count) {
+        return Bytes(blocks.begin(), blocks.begin() + count * small.page_bytes());
+    };
     const CUevent written = source.stream.mark();
     fail_each_call([&] {
         session.store.purge_prefix("");
@@ -102,11 +106,12 @@ void a_slow_device_holds_up_the_stream_and_not_the_host() {
     CHECK(small.blocks(target.mirror.get(), targets) == session.stored());
 }
 
-void a_load_that_stops_leaves_nothing_of_an_earlier_one() {
+void a_load_that_waits_for_staging_keeps_its_deadline() {
     const Session session(directory);
     const Rig rig(small, 1);
     const auto pool = rig.pool(session.store);
-    CHECK(session.save(pool, sources).finish().n_good == 3 && session.load(pool, sources, false).finish().n_good == 3);
+    CHECK(session.save(pool, sources).finish().n_good == 3 &&
+          session.load(pool, sources, false).finish().n_good == 3);
     const Bytes before = rig.blocks({1, 2});
 
     // The first load keeps the staging memory, so the second runs out of time before it has read anything.
@@ -168,14 +173,15 @@ int main(int argc, char **argv) {
     directory = argv[1];
     if (!gpu::start()) {
         const Session session(directory);
-        CHECK(throws(KVLOFT_ERROR_UNSUPPORTED, "no usable CUDA device: cuInit failed with CUDA_ERROR_NO_DEVICE",
+        CHECK(throws(KVLOFT_ERROR_UNSUPPORTED,
+                     "no usable CUDA device: cuInit failed with CUDA_ERROR_NO_DEVICE",
                      [&] { kvloft::register_cuda(session.store, 0, directory.data(), 1); }));
         return 0;
     }
     a_failed_call_is_a_named_error_and_leaks_nothing();
     a_kernel_that_faults_stores_nothing_and_loads_nothing();
     a_slow_device_holds_up_the_stream_and_not_the_host();
-    a_load_that_stops_leaves_nothing_of_an_earlier_one();
+    a_load_that_waits_for_staging_keeps_its_deadline();
     many_runs_cost_few_calls_and_fixed_memory_even_during_a_capture();
     a_pool_may_lie_on_two_devices();
 }

@@ -14,7 +14,25 @@
 
 namespace ptx {
 
-enum Op { Move, Add, Mul, Mad, Div, Rem, And, Shl, Shr, Select, Equal, Unequal, AtLeast, Load, Store, Branch, Return };
+enum Op {
+    Move,
+    Add,
+    Mul,
+    Mad,
+    Div,
+    Rem,
+    And,
+    Shl,
+    Shr,
+    Select,
+    Equal,
+    Unequal,
+    AtLeast,
+    Load,
+    Store,
+    Branch,
+    Return
+};
 
 // Registers, parameters, labels and literals are all numbered slots.
 struct Instruction {
@@ -31,13 +49,15 @@ public:
 
     explicit Kernel(const std::string &source) {
         const auto text = std::regex_replace(source, std::regex("//.*"), "");
-        const auto entry = text.find(".entry ") + 7, open = text.find('(', entry), body = text.find('{', open);
+        const auto entry = text.find(".entry ") + 7, open = text.find('(', entry),
+                   body = text.find('{', open);
         name = text.substr(entry, open - entry);
         const auto declared = words(text.substr(open + 1, text.find(')', open) - open - 1));
         for (size_t at = 2; at < declared.size(); at += 3) parameters.push_back(slot(declared[at]));
         std::istringstream statements(text.substr(body + 1));
         for (std::string statement; std::getline(statements, statement, ';');) parse(words(statement));
-        for (const char *place : {"%ctaid.x", "%nctaid.x", "%tid.x", "%ntid.x"}) special_.push_back(slot(place));
+        for (const char *place : {"%ctaid.x", "%nctaid.x", "%tid.x", "%ntid.x"})
+            special_.push_back(slot(place));
     }
 
     // `reach` gives the host's pointer for an access, or throws.
@@ -70,10 +90,11 @@ private:
 
     void parse(const std::vector<std::string> &words) {
         static const std::pair<const char *, Op> names[] = {
-            {"ld.param.", Move}, {"mov.", Move},       {"cvt.u", Move},       {"add.u", Add},        {"mul.lo.u", Mul},
-            {"mad.lo.u", Mad},   {"div.u", Div},       {"rem.u", Rem},        {"and.b", And},        {"shl.b", Shl},
-            {"shr.u", Shr},      {"selp.", Select},    {"setp.eq.u", Equal},  {"setp.ne.u", Unequal}, {"setp.ge.u", AtLeast},
-            {"ld.global.", Load}, {"st.global.", Store}, {"bra", Branch},     {"ret", Return}};
+            {"ld.param.", Move},   {"mov.", Move},         {"cvt.u", Move},        {"add.u", Add},
+            {"mul.lo.u", Mul},     {"mad.lo.u", Mad},      {"div.u", Div},         {"rem.u", Rem},
+            {"and.b", And},        {"shl.b", Shl},         {"shr.u", Shr},         {"selp.", Select},
+            {"setp.eq.u", Equal},  {"setp.ne.u", Unequal}, {"setp.ge.u", AtLeast}, {"ld.global.", Load},
+            {"st.global.", Store}, {"bra", Branch},        {"ret", Return}};
         auto word = words.begin();
         if (word == words.end() || *word == ".reg") return;
         if (word->back() == ':') {
@@ -89,7 +110,8 @@ private:
         instruction.op = known->second;
         // The first type is the result's.
         static const std::regex type(R"(\.[ub](\d+))");
-        if (std::smatch bits; std::regex_search(*word, bits, type)) instruction.bytes = std::stoi(bits[1]) / 8;
+        if (std::smatch bits; std::regex_search(*word, bits, type))
+            instruction.bytes = std::stoi(bits[1]) / 8;
         if (word->find(".v2.") != std::string::npos) instruction.count = 2;
         while (++word != words.end()) {
             const auto plus = word->find('+');
@@ -105,7 +127,9 @@ private:
             const Instruction &now = code_.at(next++);
             if (now.guard >= 0 && !values[now.guard]) continue;
             const auto at = [&](int index) -> uint64_t & { return values[now.slots[index]]; };
-            const auto set = [&](uint64_t value) { at(0) = now.bytes == 8 ? value : static_cast<uint32_t>(value); };
+            const auto set = [&](uint64_t value) {
+                at(0) = now.bytes == 8 ? value : static_cast<uint32_t>(value);
+            };
             switch (now.op) {
             case Move: set(at(1)); break;
             case Add: set(at(1) + at(2)); break;
@@ -128,7 +152,8 @@ private:
             }
             case Store: {
                 char *to = reach(at(0) + now.offset, now.bytes * now.count);
-                for (int part = 0; part < now.count; part++) std::memcpy(to + part * now.bytes, &at(1 + part), now.bytes);
+                for (int part = 0; part < now.count; part++)
+                    std::memcpy(to + part * now.bytes, &at(1 + part), now.bytes);
                 break;
             }
             case Branch: next = at(0); break;

@@ -22,7 +22,11 @@ struct Geometry {
     std::vector<kvloft::Plane> planes(uint64_t region) const {
         std::vector<kvloft::Plane> all;
         for (uint32_t layer = 0; layer < layers; layer++)
-            all.push_back({layer, {region, layer * runs * pages * step()}, step(), run_bytes, {{runs, pages * step()}}});
+            all.push_back({layer,
+                           {region, layer * runs * pages * step()},
+                           step(),
+                           run_bytes,
+                           {{runs, pages * step()}}});
         return all;
     }
 
@@ -40,7 +44,8 @@ struct Geometry {
 
 struct Rig {
     Geometry geometry;
-    std::shared_ptr<char> device = gpu::device_memory(geometry.size()), mirror = gpu::pinned_memory(geometry.size());
+    std::shared_ptr<char> device = gpu::device_memory(geometry.size()),
+                          mirror = gpu::pinned_memory(geometry.size());
     gpu::Stream stream{};
 
     Rig(const Geometry &shape, uint64_t seed) : geometry(shape) {
@@ -91,7 +96,8 @@ struct Session {
         options.after_event = after;
         return pool.save(cache, sequence, pages, options);
     }
-    kvloft::Transfer load(const kvloft::Pool &pool, const Numbers &pages, bool by_layers, CUevent after = nullptr) const {
+    kvloft::Transfer load(const kvloft::Pool &pool, const Numbers &pages, bool by_layers,
+                          CUevent after = nullptr) const {
         return pool.load(cache, cache.acquire(sequence), pages, {0, by_layers, after, {}});
     }
 };

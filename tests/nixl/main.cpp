@@ -14,7 +14,8 @@ static_assert(KVLOFT_NIXL_DRAM == NIXL_CAPI_MEM_DRAM && KVLOFT_NIXL_VRAM == NIXL
 namespace {
 
 constexpr uint32_t n_pages = 8, n_layers = 4, n_tokens = 4;
-constexpr uint64_t token_bytes = 2048, part_bytes = n_tokens * token_bytes, pool_bytes = n_pages * n_layers * 2 * part_bytes;
+constexpr uint64_t token_bytes = 2048, part_bytes = n_tokens * token_bytes,
+                   pool_bytes = n_pages * n_layers * 2 * part_bytes;
 
 using Numbers = std::vector<uint32_t>;
 
@@ -25,7 +26,8 @@ struct HostPool {
     kvloft::Pool pool;
 
     HostPool(const kvloft::Store &store, bool token_major, uint64_t seed)
-        : is_token_major(token_major), pool(store, planes(store.register_region(memory.data(), pool_bytes)), n_pages) {
+        : is_token_major(token_major),
+          pool(store, planes(store.register_region(memory.data(), pool_bytes)), n_pages) {
         fill(memory.data(), pool_bytes, seed);
     }
 
@@ -36,7 +38,11 @@ struct HostPool {
     std::vector<kvloft::Plane> planes(uint64_t region) const {
         std::vector<kvloft::Plane> all;
         for (uint32_t part = 0; part < 2 * n_layers; part++)
-            all.push_back({part / 2, {region, offset(0, part, 0)}, offset(1, 0, 0), token_bytes, {{n_tokens, offset(0, 0, 1)}}});
+            all.push_back({part / 2,
+                           {region, offset(0, part, 0)},
+                           offset(1, 0, 0),
+                           token_bytes,
+                           {{n_tokens, offset(0, 0, 1)}}});
         return all;
     }
     std::string blocks(const Numbers &pages) const {
@@ -82,13 +88,14 @@ public:
     }
 
     // The local side is always DRAM.
-    void transfer(nixl_capi_xfer_op_t operation, const kvloft::Descriptors &local, const kvloft::Descriptors &remote,
-                  uint32_t remote_type, const char *remote_agent) const {
+    void transfer(nixl_capi_xfer_op_t operation, const kvloft::Descriptors &local,
+                  const kvloft::Descriptors &remote, uint32_t remote_type, const char *remote_agent) const {
         nixl_capi_xfer_req_t request;
-        NIXL(nixl_capi_create_xfer_req(agent_, operation, list_of(local, KVLOFT_NIXL_DRAM), list_of(remote, remote_type),
-                                       remote_agent, &request, nullptr));
+        NIXL(nixl_capi_create_xfer_req(agent_, operation, list_of(local, KVLOFT_NIXL_DRAM),
+                                       list_of(remote, remote_type), remote_agent, &request, nullptr));
         auto status = nixl_capi_post_xfer_req(agent_, request, nullptr);
-        for (const double start = now_ms(); status == NIXL_CAPI_IN_PROG && now_ms() - start < 60000; usleep(100))
+        for (const double start = now_ms(); status == NIXL_CAPI_IN_PROG && now_ms() - start < 60000;
+             usleep(100))
             status = nixl_capi_get_xfer_status(agent_, request);
         NIXL(status);
         NIXL(nixl_capi_release_xfer_req(agent_, request));
@@ -98,7 +105,8 @@ private:
     static nixl_capi_xfer_dlist_t list_of(const kvloft::Descriptors &descriptors, uint32_t type) {
         nixl_capi_xfer_dlist_t list;
         NIXL(nixl_capi_create_xfer_dlist(static_cast<nixl_capi_mem_type_t>(type), &list));
-        for (const auto &one : descriptors) NIXL(nixl_capi_xfer_dlist_add_desc(list, one.addr, one.len, one.dev_id));
+        for (const auto &one : descriptors)
+            NIXL(nixl_capi_xfer_dlist_add_desc(list, one.addr, one.len, one.dev_id));
         return list;
     }
 
@@ -106,8 +114,8 @@ private:
 };
 
 // Writes pages of one pool into `middle`, which is the remote agent's, and reads them into a third layout.
-void there_and_back(const kvloft::Store &store, const Agent &agent, const char *remote_agent, const kvloft::Pool &middle,
-                    uint32_t middle_type) {
+void there_and_back(const kvloft::Store &store, const Agent &agent, const char *remote_agent,
+                    const kvloft::Pool &middle, uint32_t middle_type) {
     const Numbers sources{6, 1, 2}, between{0, 7, 3}, targets{4, 5, 0}, others{1, 2, 3, 6, 7};
     const HostPool source(store, false, 1), target(store, true, 2);
     const auto untouched = target.blocks(others);
@@ -148,7 +156,11 @@ int main(int argc, char **argv) {
     const Agent owner("owner", "UCX"), initiator("initiator", "UCX");
     owner.register_pool(remote, KVLOFT_NIXL_DRAM);
     initiator.meet(owner);
-    there_and_back(store, initiator, "owner", remote, KVLOFT_NIXL_DRAM);
+    // The initiator knows the owner's pool only as its address and shape.
+    const auto told = remote.nixl_regions(KVLOFT_NIXL_DRAM).at(0);
+    const auto described =
+        contiguous(store, kvloft::register_remote(store, KVLOFT_MEMORY_HOST, 0, told.addr, told.len));
+    there_and_back(store, initiator, "owner", described, KVLOFT_NIXL_DRAM);
 
     // NIXL left the same blocks in the file and in the other agent's memory, where kvloft's views find them.
     const Numbers written{7}, spare{1};

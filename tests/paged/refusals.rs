@@ -8,10 +8,8 @@ use kvloft::{
     memory::{Axis, Location, Plane, Pool, Region},
 };
 
-/// Addresses that no test reads or writes.
 fn addresses(start: u64, size: u64) -> Arc<Region> {
-    // SAFETY: pools over this region are only made, held and dropped.
-    unsafe { Region::borrow(Location::Host { address: start }, size) }.unwrap()
+    Region::remote(Location::Host { address: start }, size).unwrap()
 }
 
 fn mark_bytes(plane: &Plane, start: u64, n_pages: u32, uses: &mut [u32]) {

@@ -74,14 +74,16 @@ fn a_store_that_is_cut_short_gives_the_blocks_before_the_cut() {
             blocks.chunks(PAGE_BYTES).map(|block| bytes.chunks(16).position(|it| it == &block[..16]));
         let starts: Vec<_> = starts.map(|start| start.unwrap() * 16).collect();
         assert!(starts.is_sorted());
-        file.set_len((starts[4] + PAGE_BYTES / 2) as u64).unwrap();
-
         let target = engine("L|BKNGHD", in_files, 2);
-        assert_eq!(
-            fixture.load(&fixture.sequence(1, 6), 0, target.pool.write(&PAGES).unwrap(), by_layers),
-            4
-        );
+        let load =
+            |pages| fixture.load(&fixture.sequence(1, 6), 0, target.pool.write(pages).unwrap(), by_layers);
+        assert_eq!(load(&[3, 1, 2, 5, 0, 4]), 6);
+
+        file.set_len((starts[4] + PAGE_BYTES / 2) as u64).unwrap();
+        assert_eq!(load(&PAGES), 4);
         assert!(target.blocks(&PAGES[..4]) == blocks[..4 * PAGE_BYTES]);
+        // The last block could not be read, and what the first load left in staging must not stand in for it.
+        assert!(target.blocks(&PAGES[5..]) == blocks[..PAGE_BYTES]);
     }
 }
 

@@ -14,12 +14,13 @@ using Pages = Span<const uint32_t>;
 namespace detail {
 
 inline uint64_t register_region(const Store &store, uint32_t memory_type, void *data, uint64_t size,
-                                uint64_t device_id, uint64_t file_offset) {
+                                uint32_t device_id, uint64_t file_offset, uint32_t flags = 0) {
     auto region = sized<kvloft_region>();
     region.memory_type = memory_type;
     region.data = data;
     region.size = size;
     region.device_id = device_id;
+    region.flags = flags;
     region.file_offset = file_offset;
     uint64_t id;
     check(kvloft_store_register(store.handle(), &region, &id));
@@ -48,11 +49,18 @@ inline uint64_t register_cuda(const Store &store, uint32_t device, void *data, u
 inline uint64_t register_file(const Store &store, int descriptor, uint64_t offset, uint64_t size) {
     return detail::register_region(store, KVLOFT_MEMORY_FILE, nullptr, size, descriptor, offset);
 }
+// A peer's host, pinned or CUDA memory, for a pool that only describes it to NIXL.
+inline uint64_t register_remote(const Store &store, uint32_t memory_type, uint32_t device, uintptr_t address,
+                                uint64_t size) {
+    return detail::register_region(store, memory_type, reinterpret_cast<void *>(address), size, device, 0,
+                                   KVLOFT_REGION_REMOTE);
+}
 
 struct Plane : kvloft_plane {
     // The axes come outermost first.
     Plane(uint32_t plane_layer, kvloft_tensor start, uint64_t step_per_page, uint64_t bytes_per_run,
-          std::initializer_list<kvloft_axis> plane_axes = {}, uint32_t plane_element = KVLOFT_ELEMENT_BYTES) noexcept
+          std::initializer_list<kvloft_axis> plane_axes = {},
+          uint32_t plane_element = KVLOFT_ELEMENT_BYTES) noexcept
         : kvloft_plane{} {
         layer = plane_layer;
         region = start.region;
@@ -85,7 +93,9 @@ public:
 
     explicit BasicView(kvloft_view *view) noexcept : view_(view) {}
 
-    std::vector<kvloft_span> spans() const { return detail::listed<kvloft_span>(kvloft_view_spans, handle()); }
+    std::vector<kvloft_span> spans() const {
+        return detail::listed<kvloft_span>(kvloft_view_spans, handle());
+    }
     // Throws unless the view is one span of host or pinned memory.
     Span<Byte> bytes() const {
         kvloft_span span;
@@ -116,8 +126,8 @@ std::pair<Descriptors, Descriptors> nixl_pairs(const BasicView<IsWritable> &from
     size_t count;
     check(kvloft_nixl_pairs(from.handle(), from_type, to.handle(), to_type, nullptr, nullptr, 0, &count));
     Descriptors sources(count), targets(count);
-    check(kvloft_nixl_pairs(from.handle(), from_type, to.handle(), to_type, sources.data(), targets.data(), count,
-                            &count));
+    check(kvloft_nixl_pairs(from.handle(), from_type, to.handle(), to_type, sources.data(), targets.data(),
+                            count, &count));
     return {std::move(sources), std::move(targets)};
 }
 
@@ -128,7 +138,8 @@ public:
     Transfer(Transfer &&) = default;
 
     const Operation &operation() const noexcept { return operation_; }
-    // Waits until the work has retired. A failure is a shorter prefix here; operation().wait() throws its cause.
+    // Waits until the work has retired. A failure is a shorter prefix here; operation().wait() throws its
+    // cause.
     kvloft_transfer_result finish() const {
         while (!operation_.wait_for(std::chrono::hours(1)).retired) {
         }
@@ -237,7 +248,8 @@ public:
     }
     [[nodiscard]] Operation copy_to(Pages pages, const Pool &to, Pages to_pages, void *after_event = nullptr,
                                     Timeout timeout = {}) const {
-        if (pages.size() != to_pages.size()) throw Error(KVLOFT_ERROR_INVALID, "the page lists differ in length");
+        if (pages.size() != to_pages.size())
+            throw Error(KVLOFT_ERROR_INVALID, "the page lists differ in length");
         auto request = detail::sized<kvloft_copy_request>();
         request.timeout_ms = timeout.ms();
         request.from = handle();
