@@ -78,6 +78,22 @@ void a_pool_may_lie_partly_on_the_host() {
     CHECK(pool.nixl_regions(KVLOFT_NIXL_VRAM).at(0).addr == gpu::address(rig.device.get()));
 }
 
+// Each copy needs one pool's staging for reading and the other's for writing.
+void transfers_in_both_directions_share_the_staging() {
+    const Session session(directory);
+    const Rig one(ordinary, 1), other({4, 256, 256}, 2);
+    const auto first = one.pool(session.store), second = other.pool(session.store);
+    const Numbers zero{0}, from{1}, to{2}, loaded{3};
+    CHECK(session.save(first, zero).finish().n_good == 1);
+    for (int round = 0; round < 10; round++) {
+        const auto there = first.copy_to(from, second, to), back = second.copy_to(from, first, to);
+        const auto load = session.load(first, loaded, true), other_load = session.load(second, loaded, false);
+        there.wait(), back.wait(), load.operation().wait(), other_load.operation().wait();
+    }
+    CHECK(one.blocks(to) == other.blocks(from) && other.blocks(to) == one.blocks(from));
+    CHECK(one.blocks(loaded) == one.blocks(zero) && other.blocks(loaded) == one.blocks(zero));
+}
+
 void a_save_waits_for_the_engines_event() {
     const Session session(directory);
     const Rig rig(ordinary, 1);
@@ -173,6 +189,7 @@ int main(int argc, char **argv) {
     pages_survive_a_change_of_layout({3, 1, 3 * MIB}, {3, 12288, 256});
     a_page_may_take_several_launches();
     a_pool_may_lie_partly_on_the_host();
+    transfers_in_both_directions_share_the_staging();
     a_save_waits_for_the_engines_event();
     a_load_follows_the_engines_event_and_leads_its_stream();
     the_callers_context_is_left_alone();
