@@ -7,8 +7,10 @@ compile_error!("kvloft must unwind, so that a panic becomes a status code and no
 
 pub mod cache;
 mod error;
+pub mod event;
 #[allow(unsafe_code)]
 mod ffi;
+pub mod index;
 pub mod key;
 pub mod memory;
 pub mod op;

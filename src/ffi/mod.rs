@@ -28,3 +28,13 @@ mod cache;
 mod sequence;
 
 mod lease;
+
+mod routing;
+
+mod filter;
+
+mod replica;
+
+mod index;
+
+mod selection;

@@ -3,6 +3,7 @@
 mod encode;
 mod identity;
 mod name;
+pub mod routing;
 mod scope;
 
 pub use identity::{Identity, IdentityDigest, Space, SpaceKind};

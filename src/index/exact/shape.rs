@@ -1,0 +1,180 @@
+//! What only writers need to know of the runs: their parents, forks and holdings.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use super::{
+    slab::{Slab, reserve_for, shorten, spilled_bytes},
+    tree::{Place, RUN_BLOCKS, Tree, common_prefix},
+};
+use crate::{
+    event::Tier,
+    index::lock::Editor,
+    key::routing::{SeedTerm, chain_after},
+};
+
+/// Says that a worker has a holding in a run.
+#[derive(Clone, Copy)]
+pub(super) struct Claim {
+    pub(super) member: u32,
+    pub(super) tier: Tier,
+    pub(super) len: u16,
+    pub(super) holding: u32,
+}
+
+#[derive(Default)]
+pub(super) struct Shape {
+    pub(super) parent: Place,
+    /// vLLM names a salt only with a prompt's first block, so later blocks take it from here.
+    pub(super) salt: SeedTerm,
+    /// In order of member and tier. A worker that has several ids for one block has a claim for each.
+    pub(super) claims: SmallVec<[Claim; 1]>,
+    /// The offsets where children start, in order, and how many start at each.
+    forks: SmallVec<[(u32, u32); 2]>,
+    /// Each block's chain hash, if a filter needs them.
+    pub(super) chain: Vec<u64>,
+    counted_bytes: usize,
+}
+
+impl Shape {
+    #[inline]
+    pub(super) fn claims_of(&self, member: u32) -> Range<usize> {
+        let start = self.claims.partition_point(|claim| claim.member < member);
+        start..start + self.claims[start..].iter().take_while(|claim| claim.member == member).count()
+    }
+
+    fn fork_at(&self, offset: u32) -> Result<usize, usize> {
+        self.forks.binary_search_by_key(&offset, |fork| fork.0)
+    }
+
+    /// How many of its `len` blocks a holding or a child still needs.
+    fn needed(&self, len: usize) -> usize {
+        let mut needed = self.forks.last().map_or(0, |fork| fork.0 as usize);
+        for claim in &self.claims {
+            if needed == len {
+                break;
+            }
+            needed = needed.max(claim.len.into());
+        }
+        needed
+    }
+}
+
+/// The shapes have the same numbers as the tree's runs: both are added and removed together.
+pub(super) struct Shapes {
+    pub(super) runs: Slab<Shape>,
+    keeps_chains: bool,
+    run_bytes: usize,
+}
+
+impl Shapes {
+    pub(super) fn new(keeps_chains: bool) -> Self {
+        let mut runs = Slab::default();
+        runs.insert(Shape::default());
+        Self { runs, keeps_chains, run_bytes: 0 }
+    }
+
+    /// Finds or adds the blocks that follow `place`. Gives the start and length of those that lie in one run.
+    #[inline]
+    pub(super) fn follow(
+        &mut self,
+        tree: &mut Editor<'_, Tree>,
+        place: Place,
+        hashes: &[u64],
+        salt: SeedTerm,
+    ) -> (Place, usize) {
+        let (offset, known) = (place.offset as usize, tree.hashes(place.run));
+        let equal = common_prefix(&known[offset..], hashes);
+        if equal > 0 {
+            return (place, equal);
+        }
+        let is_fork = self.runs[place.run].fork_at(place.offset).is_ok();
+        if is_fork && let Some(run) = tree.child(place, hashes[0]) {
+            return (Place { run, offset: 0 }, common_prefix(tree.hashes(run), hashes));
+        }
+        // A run that ends at a fork stays so: most queries then match it whole, which is the faster case.
+        if !is_fork && offset == known.len() && (1..RUN_BLOCKS).contains(&offset) {
+            let more = &hashes[..hashes.len().min(RUN_BLOCKS - offset)];
+            tree.edit(|tree| tree.append(place.run, more));
+            self.extend_chain(place.run, place, more);
+            return (place, more.len());
+        }
+        let first = &hashes[..hashes.len().min(RUN_BLOCKS)];
+        (Place { run: self.branch(tree, place, first, salt), offset: 0 }, first.len())
+    }
+
+    pub(super) fn branch(
+        &mut self,
+        tree: &mut Editor<'_, Tree>,
+        parent: Place,
+        hashes: &[u64],
+        salt: SeedTerm,
+    ) -> u32 {
+        let copy = hashes.to_vec();
+        let run = tree.edit(|tree| tree.branch(parent, copy));
+        assert_eq!(run, self.runs.insert(Shape { parent, salt, ..Shape::default() }));
+        let shape = &mut self.runs[parent.run];
+        match shape.fork_at(parent.offset) {
+            Ok(at) => shape.forks[at].1 += 1,
+            Err(at) => shape.forks.insert(at, (parent.offset, 1)),
+        }
+        self.recount(tree, parent.run);
+        self.extend_chain(run, parent, hashes);
+        self.recount(tree, run);
+        run
+    }
+
+    fn extend_chain(&mut self, run: u32, after: Place, hashes: &[u64]) {
+        if self.keeps_chains {
+            let last = self.runs[after.run].chain[..after.offset as usize].last().copied();
+            let links = &mut self.runs[run].chain;
+            reserve_for(links, links.len() + hashes.len());
+            links.extend(chain_after(last, hashes));
+        }
+    }
+
+    /// Drops the blocks of a run that nothing needs, then those of its ancestors.
+    #[inline]
+    pub(super) fn prune(&mut self, tree: &mut Tree, mut run: u32) {
+        loop {
+            let (len, shape) = (tree.hashes(run).len(), &mut self.runs[run]);
+            if len == 0 {
+                return;
+            }
+            let needed = shape.needed(len);
+            if needed > 0 {
+                if needed < len {
+                    tree.shorten(run, needed);
+                    shorten(&mut shape.chain, needed);
+                }
+                return self.recount(tree, run);
+            }
+            let Shape { parent, counted_bytes, .. } = self.runs.remove(run);
+            self.run_bytes -= counted_bytes;
+            tree.unlink(parent, run);
+            let shape = &mut self.runs[parent.run];
+            let at = shape.fork_at(parent.offset).expect("every run starts at a fork");
+            shape.forks[at].1 -= 1;
+            if shape.forks[at].1 > 0 {
+                return;
+            }
+            shape.forks.remove(at);
+            run = parent.run;
+        }
+    }
+
+    #[inline]
+    fn recount(&mut self, tree: &Tree, run: u32) {
+        let shape = &mut self.runs[run];
+        let own = spilled_bytes(&shape.claims) + spilled_bytes(&shape.forks) + shape.chain.capacity() * 8;
+        self.run_bytes -= shape.counted_bytes;
+        shape.counted_bytes = own + tree.run_bytes(run);
+        self.run_bytes += shape.counted_bytes;
+    }
+
+    /// With the tree's.
+    pub(super) fn bytes(&self, tree: &Tree) -> usize {
+        self.runs.bytes() + self.run_bytes + tree.table_bytes()
+    }
+}

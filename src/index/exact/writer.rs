@@ -1,0 +1,415 @@
+//! Inserts and removals. Each changes a worker's ledger beside the readers, and then settles: one short
+//! edit shows the result to queries.
+
+use rustc_hash::FxHashMap;
+
+use super::{
+    ledger::{Change, Ledger, MAX_HOLDINGS},
+    shape::{Claim, Shapes},
+    slab::{Slab, map_bytes},
+    tree::{Place, RUN_BLOCKS, Tree},
+};
+use crate::{
+    Result,
+    error::ensure,
+    event::{Fault, Rejection, Tier, Worker},
+    index::{Counters, Options, Overlap, Stats, filter::Feed, lock::Editor, stream::Stream},
+    key::routing::{BlockHasher, Prompt, SeedTerm, Tokens},
+};
+
+const MAX_WORKERS: usize = 65_536;
+const MAX_EVENT_BLOCKS: usize = 1 << 20;
+const MAX_IDS_FOR_A_BLOCK: usize = 1024;
+/// A hash, a chain hash and an id, with their slack.
+const MOST_BYTES_PER_BLOCK: usize = 28;
+/// An insert at the end of a run may have to cover the run from its start.
+const MOST_BYTES_PER_INSERT: usize = RUN_BLOCKS * 12;
+/// Lists that a large event has grown past this are not kept.
+const SCRATCH_ITEMS: usize = 256;
+
+#[derive(Default)]
+pub(super) struct Member {
+    pub(super) worker: Worker,
+    pub(super) ledgers: [Ledger; 3],
+    pub(super) stream: Stream,
+}
+
+/// The writers' part of an index.
+pub(in crate::index) struct State {
+    pub(super) shapes: Shapes,
+    pub(super) members: Slab<Member>,
+    pub(super) numbers: FxHashMap<Worker, u32>,
+    pub(super) changes: Vec<Change>,
+    /// The runs that the next settling must look at.
+    pub(super) touched: Vec<u32>,
+    reaches: Vec<[u32; 3]>,
+    feed: Option<Feed>,
+    ledger_bytes: usize,
+    max_bytes: usize,
+    pub(super) block_tokens: usize,
+    pub(super) count_copies: bool,
+    seed: u64,
+    pub(in crate::index) counters: Counters,
+}
+
+impl State {
+    pub(in crate::index) fn new(options: Options, seed: u64) -> (Self, Tree) {
+        let state = Self {
+            shapes: Shapes::new(options.filter.is_some()),
+            members: Slab::default(),
+            numbers: FxHashMap::default(),
+            changes: Vec::new(),
+            touched: Vec::new(),
+            reaches: Vec::new(),
+            feed: options.filter.map(Feed::new),
+            ledger_bytes: 0,
+            max_bytes: options.max_bytes,
+            block_tokens: options.block_tokens,
+            count_copies: options.count_copies,
+            seed,
+            counters: Counters::default(),
+        };
+        (state, Tree::new(seed))
+    }
+}
+
+pub(in crate::index) struct Writer<'a> {
+    pub(in crate::index) state: &'a mut State,
+    pub(in crate::index) tree: Editor<'a, Tree>,
+}
+
+impl Writer<'_> {
+    /// The worker's number, which it gets if it is new.
+    #[inline]
+    pub(in crate::index) fn join(&mut self, worker: Worker) -> Result<u32> {
+        if let Some(&member) = self.state.numbers.get(&worker) {
+            return Ok(member);
+        }
+        ensure!(self.state.numbers.len() < MAX_WORKERS, Limit, "the index has {MAX_WORKERS} workers already");
+        self.check_room(self.state.members.growth_bytes() + map_bytes(&self.state.numbers))?;
+        let ledgers = Tier::ALL.map(|_| Ledger::new(self.state.seed));
+        let member = self.state.members.insert(Member { worker, ledgers, stream: Stream::default() });
+        self.state.numbers.insert(worker, member);
+        Ok(member)
+    }
+
+    #[inline]
+    pub(in crate::index) fn member(&self, worker: Worker) -> Option<u32> {
+        self.state.numbers.get(&worker).copied()
+    }
+
+    pub(in crate::index) fn stream(&mut self, member: u32) -> &mut Stream {
+        &mut self.state.members[member].stream
+    }
+
+    fn bytes(&self) -> usize {
+        let state = &*self.state;
+        let members = state.members.bytes() + map_bytes(&state.numbers) + state.ledger_bytes;
+        members + state.shapes.bytes(&self.tree) + state.feed.as_ref().map_or(0, Feed::bytes)
+    }
+
+    #[inline]
+    pub(super) fn check_room(&self, more: usize) -> Result<()> {
+        let (bytes, max_bytes) = (self.bytes(), self.state.max_bytes);
+        ensure!(
+            bytes + more <= max_bytes,
+            NoSpace,
+            "the index uses {bytes} bytes and may need {more} more, but max_bytes is {max_bytes}"
+        );
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn check_room_for(&self, member: u32, tier: Tier, blocks: usize) -> Result<()> {
+        let state = &*self.state;
+        let tables = state.members[member].ledgers[tier as usize].growth_bytes(blocks, state.count_copies)
+            + state.shapes.runs.growth_bytes()
+            + self.tree.growth_bytes();
+        self.check_room(tables + blocks * MOST_BYTES_PER_BLOCK + MOST_BYTES_PER_INSERT)
+    }
+
+    /// Runs `change` on a ledger and keeps count of its memory.
+    #[inline]
+    pub(super) fn with_ledger<T>(
+        &mut self,
+        member: u32,
+        tier: Tier,
+        change: impl FnOnce(&mut Ledger, &mut Vec<Change>) -> T,
+    ) -> T {
+        let state = &mut *self.state;
+        let ledger = &mut state.members[member].ledgers[tier as usize];
+        state.ledger_bytes -= ledger.bytes();
+        let result = change(ledger, &mut state.changes);
+        state.ledger_bytes += ledger.bytes();
+        result
+    }
+
+    #[inline]
+    pub(in crate::index) fn insert(
+        &mut self,
+        member: u32,
+        tier: Tier,
+        parent: Option<u64>,
+        ids: &[u64],
+        blocks: Prompt<'_>,
+    ) -> std::result::Result<(), Rejection> {
+        if ids.len() > MAX_EVENT_BLOCKS {
+            let count = ids.len();
+            return Err(
+                Fault::Limit.because(format_args!("it has {count} blocks; the limit is {MAX_EVENT_BLOCKS}"))
+            );
+        }
+        let place = self.place_after(member, tier, parent, ids)?;
+        let mut salt = self.state.shapes.runs[place.run].salt;
+        let computed;
+        let hashes = match blocks {
+            Prompt::Hashes(hashes) => hashes,
+            Prompt::Tokens(tokens) => {
+                salt = tokens.salt.or(salt);
+                computed = self.hash(Tokens { salt, ..tokens }, ids.len())?;
+                &computed
+            }
+        };
+        if hashes.len() != ids.len() {
+            let (hashes, ids) = (hashes.len(), ids.len());
+            return Err(Fault::Misfit.because(format_args!("{hashes} hashes do not fit {ids} ids")));
+        }
+        self.check_room_for(member, tier, ids.len())?;
+        self.with_ledger(member, tier, |ledger, _| ledger.reserve(ids));
+        let placed = self.place_blocks(member, tier, (place, salt), ids, hashes);
+        self.settle(member, tier);
+        Ok(placed?)
+    }
+
+    #[inline]
+    fn place_after(
+        &self,
+        member: u32,
+        tier: Tier,
+        parent: Option<u64>,
+        ids: &[u64],
+    ) -> std::result::Result<Place, Rejection> {
+        let later = ids.get(1..).unwrap_or_default();
+        // No early exit, so that the compiler can use vector instructions.
+        let follows_itself = ids.iter().zip(later).fold(false, |found, (id, next)| found | (id == next));
+        if follows_itself || parent.is_some_and(|parent| ids.contains(&parent)) {
+            return Err(Fault::OwnParent.because("a block is its own parent"));
+        }
+        let Some(parent) = parent else { return Ok(Place::ROOT) };
+        // An engine that offloads a block may keep its parent on another tier.
+        let ledgers = &self.state.members[member].ledgers;
+        let place = ledgers[tier as usize].place_after(parent);
+        place
+            .or_else(|| ledgers.iter().find_map(|ledger| ledger.place_after(parent)))
+            .ok_or_else(|| Fault::UnknownParent.because(format_args!("the parent {parent:#x} is unknown")))
+    }
+
+    fn hash(&self, tokens: Tokens<'_>, blocks: usize) -> std::result::Result<Vec<u64>, Rejection> {
+        let (count, block_tokens) = (tokens.tokens.len(), self.state.block_tokens);
+        if count != blocks * block_tokens + usize::from(tokens.eagle && blocks > 0) {
+            let cause = format_args!("{count} tokens do not fit {blocks} ids of {block_tokens} tokens each");
+            return Err(Fault::Misfit.because(cause));
+        }
+        let mut hashes = vec![0; blocks];
+        BlockHasher::new(tokens, block_tokens)?.fill(0, &mut hashes);
+        Ok(hashes)
+    }
+
+    #[inline]
+    fn place_blocks(
+        &mut self,
+        member: u32,
+        tier: Tier,
+        (mut place, salt): (Place, SeedTerm),
+        mut ids: &[u64],
+        mut hashes: &[u64],
+    ) -> Result<()> {
+        while !ids.is_empty() {
+            let (start, count) = self.state.shapes.follow(&mut self.tree, place, hashes, salt);
+            self.claim(member, tier, start, (ids, count))?;
+            (place, ids, hashes) = (start.after(count), &ids[count..], &hashes[count..]);
+        }
+        Ok(())
+    }
+
+    /// Gives the first `count` of `ids` to the blocks of one run, from `place` on.
+    #[inline]
+    pub(super) fn claim(
+        &mut self,
+        member: u32,
+        tier: Tier,
+        place: Place,
+        (ids, count): (&[u64], usize),
+    ) -> Result<()> {
+        self.state.touched.push(place.run);
+        let (count_copies, mut done, mut layer) = (self.state.count_copies, 0, 0);
+        while done < count {
+            let holding = self.holding(member, tier, place.run, layer)?;
+            let (start, rest) = ((holding, place.offset as usize + done), (&ids[done..], count - done));
+            let placed = self.with_ledger(member, tier, |ledger, changes| {
+                ledger.claim(start, rest, count_copies, changes)
+            });
+            // A block that has another id in this holding goes to the next one.
+            layer = if placed > 0 && layer > 0 { 0 } else { layer + 1 };
+            done += placed;
+        }
+        Ok(())
+    }
+
+    /// The worker's holding number `layer` in a run, which is opened if there are only `layer`.
+    #[inline]
+    fn holding(&mut self, member: u32, tier: Tier, run: u32, layer: usize) -> Result<u32> {
+        let claims = &self.state.shapes.runs[run].claims;
+        let at = claims.partition_point(|claim| (claim.member, claim.tier) < (member, tier)) + layer;
+        if let Some(claim) = claims.get(at).filter(|claim| (claim.member, claim.tier) == (member, tier)) {
+            return Ok(claim.holding);
+        }
+        ensure!(layer < MAX_IDS_FOR_A_BLOCK, Limit, "one block has {MAX_IDS_FOR_A_BLOCK} ids already");
+        let branches = self.state.members[member].ledgers[tier as usize].holdings().len();
+        ensure!(
+            branches < MAX_HOLDINGS,
+            Limit,
+            "the worker holds {MAX_HOLDINGS} branches on this tier already"
+        );
+        let holding = self.with_ledger(member, tier, |ledger, _| ledger.open_holding(run));
+        self.state.shapes.runs[run].claims.insert(at, Claim { member, tier, len: 0, holding });
+        Ok(holding)
+    }
+
+    #[inline]
+    pub(in crate::index) fn remove(&mut self, member: u32, tier: Tier, ids: &[u64]) {
+        let unknown = self.with_ledger(member, tier, |ledger, changes| ledger.release(ids, changes));
+        self.state.counters.unknown_removals += unknown as u64;
+        self.settle(member, tier);
+    }
+
+    pub(in crate::index) fn clear(&mut self, member: u32, tiers: &[Tier]) {
+        for &tier in tiers {
+            self.with_ledger(member, tier, Ledger::release_all);
+            self.settle(member, tier);
+        }
+    }
+
+    pub(in crate::index) fn leave(&mut self, worker: Worker) {
+        if let Some(member) = self.state.numbers.remove(&worker) {
+            self.clear(member, &Tier::ALL);
+            let gone = self.state.members.remove(member);
+            self.state.ledger_bytes -= gone.ledgers.iter().map(Ledger::bytes).sum::<usize>();
+        }
+    }
+
+    pub(in crate::index) fn workers(&self) -> Vec<Worker> {
+        self.state.numbers.keys().copied().collect()
+    }
+
+    /// Shows the changes to one ledger to the filter and to queries, and frees what nothing needs any more.
+    #[inline]
+    pub(super) fn settle(&mut self, member: u32, tier: Tier) {
+        self.record(member, tier);
+        self.publish(member, |shapes, tree, run| shapes.prune(tree, run));
+    }
+
+    /// The part of settling that goes on beside the readers.
+    #[inline]
+    pub(super) fn record(&mut self, member: u32, tier: Tier) {
+        let State { shapes, members, changes, touched, reaches, feed, ledger_bytes, .. } = &mut *self.state;
+        if let Some(feed) = feed.as_mut().filter(|_| tier == Tier::Device) {
+            let keys = |change: &Change| (&shapes.runs[change.run].chain[change.blocks.clone()], change.held);
+            feed.apply(changes.iter().map(keys));
+        }
+        touched.extend(changes.drain(..).map(|change| change.run));
+        touched.dedup();
+        if touched.len() > 1 {
+            touched.sort_unstable();
+            touched.dedup();
+        }
+        let ledgers = &mut members[member].ledgers;
+        *ledger_bytes -= ledgers[tier as usize].bytes();
+        for &run in touched.iter() {
+            let shape = &mut shapes.runs[run];
+            let mut own = shape.claims_of(member);
+            for at in own.clone().rev() {
+                let claim = &mut shape.claims[at];
+                if claim.tier == tier {
+                    claim.len = ledgers[tier as usize].trim(claim.holding) as u16;
+                    if claim.len == 0 {
+                        shape.claims.remove(at);
+                        own.end -= 1;
+                    }
+                }
+            }
+            reaches.push(reach(&shape.claims[own], ledgers));
+        }
+        ledgers[tier as usize].shrink();
+        *ledger_bytes += ledgers[tier as usize].bytes();
+    }
+
+    /// The part of settling that readers wait for.
+    #[inline]
+    pub(super) fn publish(&mut self, member: u32, tidy: impl Fn(&mut Shapes, &mut Tree, u32)) {
+        let State { shapes, members, changes, touched, reaches, .. } = &mut *self.state;
+        let worker = members[member].worker;
+        // In pieces, so that clearing a large worker never holds queries up for long.
+        for (runs, reaches) in touched.chunks(SCRATCH_ITEMS).zip(reaches.chunks(SCRATCH_ITEMS)) {
+            self.tree.edit(|tree| {
+                runs.iter()
+                    .zip(reaches)
+                    .for_each(|(&run, &blocks)| tree.set_reach(run, Overlap::new(worker, blocks)));
+                runs.iter().for_each(|&run| tidy(shapes, tree, run));
+            });
+        }
+        touched.clear();
+        reaches.clear();
+        if changes.capacity().max(touched.capacity()) > SCRATCH_ITEMS {
+            (*changes, *touched, *reaches) = Default::default();
+        }
+    }
+
+    /// For one worker, or for all.
+    pub(in crate::index) fn stats(&self, only: Option<Worker>) -> Stats {
+        let state = &*self.state;
+        let mut stats = Stats {
+            bytes: self.bytes(),
+            filter_omitted_blocks: state.feed.as_ref().map_or(0, Feed::omitted),
+            counters: state.counters,
+            ..Stats::default()
+        };
+        let mut add = |&number: &u32| {
+            let member = &state.members[number];
+            stats.workers += 1;
+            stats.blocks.iter_mut().zip(&member.ledgers).for_each(|(sum, ledger)| *sum += ledger.blocks());
+            stats.next_sequence = only.map_or(0, |_| member.stream.next_sequence);
+        };
+        match only {
+            Some(worker) => state.numbers.get(&worker).into_iter().for_each(&mut add),
+            None => state.numbers.values().for_each(&mut add),
+        }
+        stats
+    }
+}
+
+/// How many leading blocks of a run one worker's claims cover, with each tier and those above it.
+#[inline]
+fn reach(claims: &[Claim], ledgers: &[Ledger; 3]) -> [u32; 3] {
+    let mut reach = [0; 3];
+    let mut blocks = 0;
+    for (at, claim) in claims.iter().enumerate() {
+        if claims.get(at + 1).is_some_and(|next| next.tier == claim.tier) {
+            continue;
+        }
+        let covered = |word| {
+            let bits = |claim: &Claim| ledgers[claim.tier as usize].holdings()[claim.holding].word(word);
+            claims[..=at].iter().fold(0, |all, claim| all | bits(claim)).trailing_ones() as usize
+        };
+        blocks -= blocks % 64;
+        loop {
+            let more = covered(blocks / 64);
+            blocks += more;
+            if more < 64 {
+                break;
+            }
+        }
+        reach[claim.tier as usize..].fill(blocks as u32);
+    }
+    reach
+}
