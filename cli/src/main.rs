@@ -1,6 +1,7 @@
 //! The kvloft tool.
 
 mod inspect;
+mod route;
 mod transfer;
 
 use std::{
@@ -33,6 +34,8 @@ enum Command {
     Verify(inspect::Verify),
     /// Remove the objects that meet every condition given; with none, all objects
     Purge(inspect::Purge),
+    /// Say which worker holds how much of each query, from the workers' KV events
+    Route(route::Route),
 }
 
 /// How a command that ran to its end came out.
@@ -86,6 +89,7 @@ fn run(command: Command, out: &mut impl Write) -> Result<Verdict> {
         Command::Stats(stats) => stats.run(out),
         Command::Verify(verify) => verify.run(out),
         Command::Purge(purge) => purge.run(out),
+        Command::Route(route) => route.run(out),
     }?;
     out.flush()?;
     Ok(verdict)

@@ -88,15 +88,75 @@
 
 #define KVLOFT_STOP_DEADLINE 3
 
+// The engine speculates with EAGLE: each block also covers the first token of the next.
+#define KVLOFT_PROMPT_EAGLE 1
+
+// The buckets that changed since the last delta. Every replica needs every delta.
+#define KVLOFT_FILTER_DELTA 0
+
+// The whole table, for a replica that is new or has lost a delta. The others need not get it.
+#define KVLOFT_FILTER_SNAPSHOT 1
+
+// Only the number of the last delta, so that a replica notices if that one was lost.
+#define KVLOFT_FILTER_HEARTBEAT 2
+
+#define KVLOFT_REPLICA_LANES 16
+
+// Where a worker keeps a block. Each tier has its own block ids.
+#define KVLOFT_INDEX_DEVICE 0
+
+#define KVLOFT_INDEX_HOST 1
+
+#define KVLOFT_INDEX_DISK 2
+
+// For `kvloft_index_clear`.
+#define KVLOFT_INDEX_ALL_TIERS 4294967295
+
+// For `kvloft_index_remove_worker`.
+#define KVLOFT_INDEX_ALL_RANKS 4294967295
+
+// An id that is stored twice must be removed twice. Without this, a worker's blocks are a set.
+#define KVLOFT_INDEX_COUNT_COPIES 1
+
+// `sequence` is the publisher's number for the batch, counted from 0.
+#define KVLOFT_BATCH_NUMBERED 0
+
+// The transport loses nothing and has no numbers; `sequence` is ignored.
+#define KVLOFT_BATCH_UNNUMBERED 1
+
+// What the worker held is forgotten, and its stream goes on from `sequence`.
+#define KVLOFT_BATCH_RESTART 2
+
+#define KVLOFT_OUTCOME_APPLIED 0
+
+// The batch's number was passed already, so nothing changed.
+#define KVLOFT_OUTCOME_REPEATED 1
+
+// Batches are missing, so nothing changed. Replay them from `next_sequence`, or else give this one again
+// with `KVLOFT_BATCH_RESTART`.
+#define KVLOFT_OUTCOME_GAP 2
+
+// Sets a weight to zero, since 0 in the struct means the default.
+#define KVLOFT_WEIGHT_NONE -1.0
+
 // An object's verified bytes. No eviction, purge or reject reuses their room until it is released.
 typedef struct kvloft_borrow kvloft_borrow;
 
 // A prefix cache for one identity.
 typedef struct kvloft_cache kvloft_cache;
 
+// A cuckoo filter of chain hashes, which tells other sites what a pool holds. An index can fill it.
+typedef struct kvloft_filter kvloft_filter;
+
+// Knows which worker holds how much of a prompt. Writes take turns, and queries go on beside them.
+typedef struct kvloft_index kvloft_index;
+
 // Work in flight. A call that takes `out_op` blocks when that is NULL, and otherwise submits the work:
 // it then borrows everything that it was given until the operation has retired.
 typedef struct kvloft_op kvloft_op;
+
+// Copies of other sites' filters, one in each lane.
+typedef struct kvloft_replica kvloft_replica;
 
 // Room for an object that nobody sees until it is committed.
 typedef struct kvloft_reservation kvloft_reservation;
@@ -362,6 +422,175 @@ typedef struct kvloft_match_result {
   // The lease's parts: its blocks in order, or its one checkpoint.
   size_t n_parts;
 } kvloft_match_result;
+
+// Says that an image or another object touches a block.
+typedef struct kvloft_block_media {
+  // Counted from the first block of the tokens.
+  uint64_t block;
+  // From `kvloft_routing_media_hash`.
+  uint64_t hash;
+} kvloft_block_media;
+
+// A prompt, or part of one: either tokens or the routing hashes of its blocks.
+typedef struct kvloft_prompt {
+  uint32_t struct_size;
+  // `KVLOFT_PROMPT_*`.
+  uint32_t flags;
+  const uint32_t *tokens;
+  size_t n_tokens;
+  // Ready hashes, in place of all the other fields.
+  const uint64_t *hashes;
+  size_t n_hashes;
+  // The adapter's name, or NULL.
+  const char *lora;
+  // The cache salt, or NULL.
+  const char *salt;
+  // In block order.
+  const struct kvloft_block_media *media;
+  size_t n_media;
+} kvloft_prompt;
+
+typedef struct kvloft_filter_options {
+  uint32_t struct_size;
+  // How many fingerprints an insert may move before it gives up: at most 4096, and 0 means 500.
+  uint32_t max_kicks;
+  // How many distinct blocks it must have room for. Required; it never grows.
+  uint64_t blocks;
+  // Its replicas need the same. 0 means Dynamo's.
+  uint64_t seed;
+} kvloft_filter_options;
+
+// Takes a whole message, whose bytes last for the call. It runs on the calling thread and must not throw.
+typedef void (*kvloft_bytes_fn)(void *user, const uint8_t *bytes, size_t size);
+
+typedef struct kvloft_lane_matches {
+  uint32_t struct_size;
+  // A bit for each lane that is online.
+  uint32_t online;
+  // Leading blocks that each lane has; 0 where it is offline.
+  uint32_t blocks[KVLOFT_REPLICA_LANES];
+} kvloft_lane_matches;
+
+typedef struct kvloft_index_options {
+  uint32_t struct_size;
+  // The engines' block size. Required.
+  uint32_t block_tokens;
+  // An insert that could take the index past this is refused. 0 means 4 GiB.
+  uint64_t max_bytes;
+  // NULL, or a filter to keep up to date with the workers' device blocks. It may be closed first.
+  const struct kvloft_filter *filter;
+  // NULL, or bytes from `kvloft_index_dump` to start with.
+  const uint8_t *dump;
+  size_t dump_size;
+  // `KVLOFT_INDEX_COUNT_COPIES` or 0.
+  uint32_t flags;
+  uint32_t reserved;
+} kvloft_index_options;
+
+// One engine process, or one data-parallel rank of it. Any numbers will do.
+typedef struct kvloft_worker {
+  uint64_t id;
+  uint32_t rank;
+} kvloft_worker;
+
+typedef struct kvloft_batch_report {
+  uint32_t struct_size;
+  // `KVLOFT_OUTCOME_*`.
+  uint32_t outcome;
+  // The number of the batch that this worker should send next.
+  uint64_t next_sequence;
+  // The batch's own rank if it names one, or else the caller's.
+  uint32_t rank;
+  uint32_t applied_events;
+  // Of an unknown kind, or about other cache groups or shared storage.
+  uint32_t skipped_events;
+  uint32_t rejected_events;
+  // Names the first rejected event and its fault; otherwise "".
+  char first_rejection[160];
+} kvloft_batch_report;
+
+// How many leading blocks of a prompt one worker holds. Each count includes the one before it.
+typedef struct kvloft_overlap {
+  uint64_t worker_id;
+  uint32_t rank;
+  // On its device.
+  uint32_t device_blocks;
+  // On its device or in host memory.
+  uint32_t host_blocks;
+  // On any of its tiers.
+  uint32_t disk_blocks;
+} kvloft_overlap;
+
+typedef struct kvloft_index_stats {
+  uint32_t struct_size;
+  // These five are one worker's, if one was named.
+  uint32_t workers;
+  uint64_t device_blocks;
+  uint64_t host_blocks;
+  uint64_t disk_blocks;
+  // 0 unless a worker was named.
+  uint64_t next_sequence;
+  // The memory that counts towards `max_bytes`.
+  uint64_t bytes;
+  // Device blocks that the filter has no room for at present.
+  uint64_t filter_omitted_blocks;
+  // Rejected events and inserts, by cause, since the index was opened.
+  uint64_t malformed_events;
+  uint64_t own_parent_events;
+  uint64_t unknown_parent_events;
+  uint64_t misfit_events;
+  uint64_t over_limit_events;
+  uint64_t skipped_events;
+  // Ids that were removed and not held.
+  uint64_t unknown_removals;
+  uint64_t unreadable_batches;
+  uint64_t repeated_batches;
+  uint64_t gaps;
+} kvloft_index_stats;
+
+// A worker that could take a request, and its load as the caller sees it.
+typedef struct kvloft_candidate {
+  uint64_t worker_id;
+  uint32_t rank;
+  // Requests that it is running.
+  uint32_t requests;
+  // Prompt tokens that it has still to prefill.
+  uint64_t prefill_tokens;
+  // Blocks that its running requests occupy.
+  uint64_t decode_blocks;
+} kvloft_candidate;
+
+// The weights of the cost function, which `docs/routing.md` gives. 0 means the default.
+typedef struct kvloft_selection {
+  uint32_t struct_size;
+  // Leading blocks of the prompt in a store that every worker can read.
+  uint32_t shared_blocks;
+  // Decides ties and samples. One seed gives one choice, so pass a new one with each request.
+  uint64_t seed;
+  // At 0 the lowest cost wins.
+  double temperature;
+  // 1 by default.
+  double device_credit;
+  // 0.75 by default.
+  double host_credit;
+  // 0.25 by default.
+  double disk_credit;
+  double shared_credit;
+  double credit_decay;
+  // 1 by default.
+  double prefill_weight;
+  double request_weight;
+} kvloft_selection;
+
+typedef struct kvloft_choice {
+  uint32_t struct_size;
+  // Its position among the candidates.
+  uint32_t candidate;
+  // In blocks.
+  double cost;
+  // The worker, and what it holds.
+  struct kvloft_overlap overlap;
+} kvloft_choice;
 
 #define KVLOFT_OK 0
 
@@ -678,6 +907,196 @@ kvloft_status kvloft_lease_reject(const struct kvloft_cache *cache, kvloft_lease
 //
 // Threads: any. Ends `lease`.
 kvloft_status kvloft_lease_release(const struct kvloft_cache *cache, kvloft_lease lease);
+
+// Writes the routing hash of each whole block to `out_hashes`, and its chain hash to `out_chain`. Either
+// may be NULL. `*out_count` is the number of blocks; more than `capacity` is `KVLOFT_ERROR_LIMIT`.
+//
+// Threads: any. Borrows its arguments for the call.
+kvloft_status kvloft_routing_hashes(const struct kvloft_prompt *prompt,
+                                    uint32_t block_tokens,
+                                    uint64_t *out_hashes,
+                                    uint64_t *out_chain,
+                                    size_t capacity,
+                                    size_t *out_count);
+
+// The hash of an engine's identifier for an image or another object, as its events give it.
+//
+// Threads: any. Borrows its arguments for the call.
+kvloft_status kvloft_routing_media_hash(const char *identifier, uint64_t *out_hash);
+
+// Opens an empty filter.
+//
+// Threads: any. Borrows `options` for the call. The caller owns `*out_filter`.
+kvloft_status kvloft_filter_open(const struct kvloft_filter_options *options,
+                                 struct kvloft_filter **out_filter);
+
+// Ends the handle. The table is freed once no index fills it. NULL does nothing.
+//
+// Threads: no other call may be using it. Takes ownership of `filter`.
+kvloft_status kvloft_filter_close(struct kvloft_filter *filter);
+
+// Adds an owner to each chain hash; only a key's first owner changes the table. It stops at a key that
+// finds no room, which changes nothing, with `KVLOFT_ERROR_NO_SPACE`. `out_done`, unless NULL, gets the
+// number of keys before that one.
+//
+// Threads: any. Borrows `keys` for the call.
+kvloft_status kvloft_filter_insert(const struct kvloft_filter *filter,
+                                   const uint64_t *keys,
+                                   size_t n_keys,
+                                   size_t *out_done);
+
+// Takes an owner from each chain hash; only a key's last owner changes the table. It stops at a key that is
+// absent, with `KVLOFT_ERROR_INVALID`. `out_done`, unless NULL, gets the number of keys before that one.
+//
+// Threads: any. Borrows `keys` for the call.
+kvloft_status kvloft_filter_remove(const struct kvloft_filter *filter,
+                                   const uint64_t *keys,
+                                   size_t n_keys,
+                                   size_t *out_done);
+
+// Gives `sink` a checksummed message of this kind (a `KVLOFT_FILTER_*`) to carry to the replicas. For a
+// delta with no change, `sink` is not called.
+//
+// Threads: any, but messages must reach a replica in the order they were made. Borrows `user` for the call.
+kvloft_status kvloft_filter_publish(const struct kvloft_filter *filter,
+                                    uint32_t kind,
+                                    kvloft_bytes_fn sink,
+                                    void *user);
+
+// Opens a replica with every lane offline. `seed` is the filters', and 0 means Dynamo's.
+//
+// Threads: any. The caller owns `*out_replica`.
+kvloft_status kvloft_replica_open(uint32_t block_tokens, uint64_t seed, struct kvloft_replica **out_replica);
+
+// Frees a replica. NULL does nothing.
+//
+// Threads: no other call may be using it. Takes ownership of `replica`.
+kvloft_status kvloft_replica_close(struct kvloft_replica *replica);
+
+// Gives a lane a message from `kvloft_filter_publish`. One that it has seen is ignored. A gap
+// (`KVLOFT_ERROR_STALE`) or a bad message takes this lane offline until it gets a snapshot. So does a NULL
+// message of size 0, without an error.
+//
+// Threads: any; a query never sees half a message. Borrows `message` for the call.
+kvloft_status kvloft_replica_apply(const struct kvloft_replica *replica,
+                                   uint32_t lane,
+                                   const uint8_t *message,
+                                   size_t size);
+
+// The longest prefix in each lane. About one answer in 10,000 is a block too long. Allocates nothing.
+//
+// Threads: any; queries do not block each other. Borrows its arguments for the call.
+kvloft_status kvloft_replica_query(const struct kvloft_replica *replica,
+                                   const struct kvloft_prompt *prompt,
+                                   struct kvloft_lane_matches *out_matches);
+
+// Opens an index, empty or from a dump.
+//
+// Threads: any. Borrows `options` for the call. The caller owns `*out_index`.
+kvloft_status kvloft_index_open(const struct kvloft_index_options *options, struct kvloft_index **out_index);
+
+// Frees an index, and takes its blocks out of its filter. NULL does nothing.
+//
+// Threads: no other call may be using it. Takes ownership of `index`.
+kvloft_status kvloft_index_close(struct kvloft_index *index);
+
+// Records that a worker holds a chain of blocks, with one id for each. `parent` points to the id of the
+// block before them, on any tier, or is NULL if they start a prompt. An id that named another block moves.
+// Tokens with no salt take their parent's.
+//
+// An unknown parent, a block that is its own parent, and blocks that do not fit the ids are
+// `KVLOFT_ERROR_INVALID`. Reaching `max_bytes` is `KVLOFT_ERROR_NO_SPACE`. Neither changes any block.
+//
+// Threads: any. Borrows its arguments for the call.
+kvloft_status kvloft_index_insert(const struct kvloft_index *index,
+                                  struct kvloft_worker worker,
+                                  uint32_t tier,
+                                  const uint64_t *parent,
+                                  const uint64_t *ids,
+                                  size_t n_ids,
+                                  const struct kvloft_prompt *blocks);
+
+// Records that a worker no longer holds these blocks on a tier. Their descendants stay, and count again
+// once the hole is filled. Unknown ids are counted, and are no error.
+//
+// Threads: any. Borrows `ids` for the call.
+kvloft_status kvloft_index_remove(const struct kvloft_index *index,
+                                  struct kvloft_worker worker,
+                                  uint32_t tier,
+                                  const uint64_t *ids,
+                                  size_t n_ids);
+
+// Forgets a worker's blocks on one tier, or on `KVLOFT_INDEX_ALL_TIERS`. Its sequence number stays.
+//
+// Threads: any. Keeps nothing of the caller's.
+kvloft_status kvloft_index_clear(const struct kvloft_index *index,
+                                 struct kvloft_worker worker,
+                                 uint32_t tier);
+
+// Forgets a worker's blocks and its sequence number. Its rank may be `KVLOFT_INDEX_ALL_RANKS`.
+//
+// Threads: any. Keeps nothing of the caller's.
+kvloft_status kvloft_index_remove_worker(const struct kvloft_index *index, struct kvloft_worker worker);
+
+// Takes one msgpack batch of KV events, as vLLM or SGLang published it. `mode` is a `KVLOFT_BATCH_*`.
+// A bad event costs only itself. A batch that cannot be read at all is `KVLOFT_ERROR_INVALID`.
+//
+// Threads: any, but one worker's batches must come in order. Borrows `payload` for the call.
+kvloft_status kvloft_index_apply(const struct kvloft_index *index,
+                                 struct kvloft_worker worker,
+                                 uint32_t mode,
+                                 uint64_t sequence,
+                                 const uint8_t *payload,
+                                 size_t size,
+                                 struct kvloft_batch_report *out_report);
+
+// Lists the workers that hold a prompt's first block, in order of id and rank. `*out_count` is their
+// number; more than `capacity` is `KVLOFT_ERROR_LIMIT`. Hashes only as far as the match goes, and
+// allocates nothing.
+//
+// Threads: any; queries do not block each other. Borrows its arguments for the call.
+kvloft_status kvloft_index_query(const struct kvloft_index *index,
+                                 const struct kvloft_prompt *prompt,
+                                 struct kvloft_overlap *out_overlaps,
+                                 size_t capacity,
+                                 size_t *out_count);
+
+// Sizes and counters. `worker` is NULL for all workers together.
+//
+// Threads: any; it takes its turn with the writes. Borrows its arguments for the call.
+kvloft_status kvloft_index_get_stats(const struct kvloft_index *index,
+                                     const struct kvloft_worker *worker,
+                                     struct kvloft_index_stats *out_stats);
+
+// Gives `sink` every worker's blocks and sequence number, as of one moment between two writes.
+// `kvloft_index_open` loads them.
+//
+// Threads: any; writes wait while it is made, and queries go on. Borrows `user` for the call.
+kvloft_status kvloft_index_dump(const struct kvloft_index *index, kvloft_bytes_fn sink, void *user);
+
+// Queries the index and picks one of the candidates, which lie `stride` bytes apart. `selection` may be NULL.
+//
+// Threads: any. Borrows its arguments for the call.
+kvloft_status kvloft_index_route(const struct kvloft_index *index,
+                                 const struct kvloft_prompt *prompt,
+                                 const struct kvloft_candidate *candidates,
+                                 size_t n_candidates,
+                                 size_t stride,
+                                 const struct kvloft_selection *selection,
+                                 struct kvloft_choice *out_choice);
+
+// As `kvloft_index_route`, from overlaps that the caller has already, in order of id and rank.
+//
+// Threads: any. Borrows its arguments for the call.
+kvloft_status kvloft_select_worker(const struct kvloft_overlap *overlaps,
+                                   size_t n_overlaps,
+                                   size_t prompt_tokens,
+                                   uint32_t block_tokens,
+                                   const struct kvloft_candidate *candidates,
+                                   size_t n_candidates,
+                                   size_t stride,
+                                   const struct kvloft_selection *selection,
+                                   struct kvloft_choice *out_choice);
 
 #ifdef __cplusplus
 }  // extern "C"

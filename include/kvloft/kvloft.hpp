@@ -4,6 +4,9 @@
 
 #include "cpp/cache.hpp"
 #include "cpp/core.hpp"
+#include "cpp/filter.hpp"
+#include "cpp/index.hpp"
+#include "cpp/prompt.hpp"
 #include "cpp/store.hpp"
 
 #endif  // KVLOFT_HPP

@@ -50,7 +50,7 @@ pub unsafe extern "C" fn kvloft_filter_open(
 ) -> kvloft_status {
     // SAFETY: the header's pointer rules.
     boundary(|| unsafe {
-        let out_filter = args::output(out_filter, "out_filter")?.write(std::ptr::null_mut());
+        let out_filter = args::new_handle(out_filter, "out_filter")?;
         let given = args::request(options, "options")?;
         let mut options =
             Options { seed: seed_or_default(given.seed), ..Options::new(given.blocks as usize) };

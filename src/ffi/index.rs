@@ -49,8 +49,12 @@ pub const KVLOFT_INDEX_ALL_RANKS: u32 = 0xFFFF_FFFF;
 
 #[inline]
 fn tier(tier: u32) -> Result<Tier> {
-    let known = Tier::ALL.get(tier as usize).copied();
-    known.ok_or_else(|| error!(Invalid, "the tier is {tier}, which is not device, host or disk"))
+    match tier {
+        KVLOFT_INDEX_DEVICE => Ok(Tier::Device),
+        KVLOFT_INDEX_HOST => Ok(Tier::Host),
+        KVLOFT_INDEX_DISK => Ok(Tier::Disk),
+        _ => Err(error!(Invalid, "the tier is {tier}, which is not device, host or disk")),
+    }
 }
 
 /// An id that is stored twice must be removed twice. Without this, a worker's blocks are a set.
@@ -87,7 +91,7 @@ pub unsafe extern "C" fn kvloft_index_open(
 ) -> kvloft_status {
     // SAFETY: the header's pointer rules.
     boundary(|| unsafe {
-        let out_index = args::output(out_index, "out_index")?.write(std::ptr::null_mut());
+        let out_index = args::new_handle(out_index, "out_index")?;
         let given = args::request(options, "options")?;
         let is_known = given.flags <= KVLOFT_INDEX_COUNT_COPIES && given.reserved == 0;
         ensure!(is_known, Unsupported, "options has unknown flags");

@@ -30,7 +30,7 @@ pub unsafe extern "C" fn kvloft_replica_open(
 ) -> kvloft_status {
     boundary(|| {
         // SAFETY: the header's pointer rules.
-        let out_replica = unsafe { args::output(out_replica, "out_replica") }?.write(std::ptr::null_mut());
+        let out_replica = unsafe { args::new_handle(out_replica, "out_replica") }?;
         *out_replica = handle::create(Replica::new(block_tokens as usize, seed_or_default(seed))?);
         Ok(())
     })

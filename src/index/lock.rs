@@ -10,7 +10,7 @@ use std::{
     sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst},
 };
 
-use super::sync::{AtomicUsize, Mutex, MutexGuard, thread_number, wait_until};
+use super::sync::{AtomicUsize, Mutex, thread_number, wait_until};
 use crate::{Error, ErrorKind, Result};
 
 const READER_LINES: usize = 16;
@@ -21,7 +21,7 @@ const BROKEN: usize = 2;
 
 /// A writer panicked, so the data may be half changed.
 #[cold]
-pub(super) fn broken() -> Error {
+fn broken() -> Error {
     Error::new(ErrorKind::Internal, "an earlier internal fault left this handle unusable; close it")
 }
 
@@ -94,7 +94,10 @@ impl<Private, Shared> SplitLock<Private, Shared> {
     /// Runs `body` as the only writer. Readers go on, except during its calls of [`Editor::edit`].
     #[inline]
     pub(super) fn write<T>(&self, body: impl FnOnce(&mut Private, Editor<'_, Shared>) -> T) -> Result<T> {
-        let mut private: MutexGuard<'_, Private> = self.private.0.lock().map_err(|_| broken())?;
+        let mut private = self.private.0.lock();
+        if self.gate.0.state.load(Relaxed) == BROKEN {
+            return Err(broken());
+        }
         let on_panic = BreakOnDrop(&self.gate.0);
         let editor = Editor { shared: &self.shared, gate: &self.gate.0, readers: &self.readers };
         let result = body(&mut private, editor);

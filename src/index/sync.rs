@@ -1,7 +1,9 @@
 //! What `lock.rs` is built from. The model test swaps this file for shuttle's types.
 
-pub(super) use std::sync::{Mutex, MutexGuard, atomic::AtomicUsize};
+pub(super) use std::sync::atomic::AtomicUsize;
 use std::{cell::Cell, sync::atomic::Ordering, time::Duration};
+
+pub(super) use parking_lot::Mutex;
 
 /// A small number that differs between threads.
 #[inline]

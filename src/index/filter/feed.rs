@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use super::{Filter, table::Table};
+use super::{Filter, Producer, table::Table};
 
 /// A B-tree entry with its share of a half-full node.
 const OMITTED_KEY_BYTES: usize = 32;
@@ -31,29 +31,34 @@ impl Feed {
 
     /// Takes lists of keys, each with whether they gained an owner or lost one.
     pub(in crate::index) fn apply<'a>(&mut self, changes: impl Iterator<Item = (&'a [u64], bool)>) {
-        // A broken filter says so to whoever publishes it. The index is still right.
-        let Ok(mut producer) = self.filter.lock() else { return };
         let (omitted, capacity) = (&mut self.omitted, self.filter.capacity);
-        for (keys, gained) in changes {
-            if gained {
-                producer.table.each(keys, |table, key, address| {
-                    // Once the table has proved full, kicks would only slow every insert down.
-                    if !table.insert(key, address, omitted.is_empty() || table.keys() < capacity) {
-                        *omitted.entry(key).or_default() += 1;
-                    }
-                    true
-                });
-            } else {
-                producer.table.each(keys, |table, key, address| {
-                    if omitted.is_empty() || !take_owner(omitted, key) {
-                        table.remove(key, address);
-                    }
-                    true
-                });
+        // A broken filter says so to whoever publishes it. The index is still right.
+        let _ = self.filter.change(|Producer { table, .. }| {
+            for (keys, gained) in changes {
+                if gained { add(omitted, table, capacity, keys) } else { withdraw(omitted, table, keys) }
             }
-        }
-        readmit(omitted, &mut producer.table, capacity);
+            readmit(omitted, table, capacity);
+        });
     }
+}
+
+fn add(omitted: &mut BTreeMap<u64, u32>, table: &mut Table, capacity: usize, keys: &[u64]) {
+    table.each(keys, |table, key, address| {
+        // Once the table has proved full, kicks would only slow every insert down.
+        if !table.insert(key, address, omitted.is_empty() || table.keys() < capacity) {
+            *omitted.entry(key).or_default() += 1;
+        }
+        true
+    });
+}
+
+fn withdraw(omitted: &mut BTreeMap<u64, u32>, table: &mut Table, keys: &[u64]) {
+    table.each(keys, |table, key, address| {
+        if omitted.is_empty() || !take_owner(omitted, key) {
+            table.remove(key, address);
+        }
+        true
+    });
 }
 
 fn take_owner(omitted: &mut BTreeMap<u64, u32>, key: u64) -> bool {

@@ -6,8 +6,6 @@ mod message;
 mod replica;
 mod table;
 
-use std::sync::{Mutex, MutexGuard};
-
 pub use address::DEFAULT_SEED;
 pub(super) use feed::Feed;
 pub use message::Kind;
@@ -15,7 +13,7 @@ use message::{CHANGE_BYTES, Header};
 pub use replica::{LANES, LaneMatches, Replica};
 use table::Table;
 
-use super::{lock::broken, random_seed};
+use super::{lock::SplitLock, random_seed};
 use crate::{Error, ErrorKind, Result, error::ensure};
 
 const MAX_BLOCKS: usize = 1 << 28;
@@ -52,7 +50,7 @@ struct Producer {
 
 /// The producing side. Any number of threads may use it; they take turns.
 pub struct Filter {
-    producer: Mutex<Producer>,
+    producer: SplitLock<Producer, ()>,
     capacity: usize,
 }
 
@@ -66,11 +64,11 @@ impl Filter {
             Header { bucket_count: bucket_count as u32, seed, incarnation: random_seed()?, sequence: 0 };
         let producer =
             Producer { table: Table::new(bucket_count, seed, max_kicks)?, header, window_was_shown: false };
-        Ok(Self { producer: Mutex::new(producer), capacity: bucket_count * 16 / 5 })
+        Ok(Self { producer: SplitLock::new(producer, ()), capacity: bucket_count * 16 / 5 })
     }
 
-    fn lock(&self) -> Result<MutexGuard<'_, Producer>> {
-        self.producer.lock().map_err(|_| broken())
+    fn change<T>(&self, body: impl FnOnce(&mut Producer) -> T) -> Result<T> {
+        self.producer.write(|producer, _| body(producer))
     }
 
     fn each(
@@ -79,7 +77,8 @@ impl Filter {
         visit: impl FnMut(&mut Table, u64, address::Address) -> bool,
         (kind, cause): (ErrorKind, &str),
     ) -> std::result::Result<(), Stopped> {
-        let done = self.lock().map_err(|error| Stopped { done: 0, error })?.table.each(keys, visit);
+        let done = self.change(|producer| producer.table.each(keys, visit));
+        let done = done.map_err(|error| Stopped { done: 0, error })?;
         if done == keys.len() {
             return Ok(());
         }
@@ -99,8 +98,7 @@ impl Filter {
 
     /// A message for the replicas. Only a delta with no change gives `None`.
     pub fn publish(&self, kind: Kind) -> Result<Option<Vec<u8>>> {
-        let mut producer = self.lock()?;
-        Ok(match kind {
+        self.change(|producer| match kind {
             Kind::Delta => producer.delta(),
             Kind::Snapshot => Some(producer.snapshot()),
             Kind::Heartbeat => Some(producer.header.encode(kind, 0).finish()),
