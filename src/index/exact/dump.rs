@@ -21,7 +21,7 @@ pub(in crate::index) fn dump(writer: &Writer<'_>) -> Vec<u8> {
     out.put([state.block_tokens as u32, state.count_copies.into()]);
 
     // Runs are numbered afresh, parents first. The root keeps 0.
-    let mut numbers = vec![0_u32; state.shapes.runs.iter().count()];
+    let mut numbers = vec![0_u32; state.shapes.runs.places()];
     let (mut written, mut unwritten) = (0, Vec::new());
     out.put_count(state.shapes.runs.len() - 1);
     for (mut run, _) in state.shapes.runs.iter() {
@@ -92,12 +92,13 @@ pub(in crate::index) fn load(writer: &mut Writer<'_>, bytes: &[u8]) -> Result<()
             let loaded = load_ledger(writer, member, tier, runs, &mut from);
             // Nothing is pruned yet: a later worker may hold it.
             writer.record(member, tier);
-            writer.publish(member, |_, _, _| {});
+            writer.publish();
             loaded?;
         }
     }
-    let shapes = &mut writer.state.shapes;
-    writer.tree.edit(|tree| (1..=runs as u32).for_each(|run| shapes.prune(tree, run)));
+    writer.state.touched.extend(1..=runs as u32);
+    writer.prune();
+    writer.publish();
     ensure!(from.rest().is_empty(), Damaged, "the index dump goes on past its end");
     Ok(())
 }
@@ -130,7 +131,7 @@ fn load_ledger(
         from.require(is_inside, "ids outside their run")?;
         let ids = from.take_words(len as usize)?;
         writer.check_room_for(member, tier, ids.len())?;
-        writer.with_ledger(member, tier, |ledger, _| ledger.reserve(&ids));
+        writer.with_ledger(member, tier, |ledger, _| ledger.reserve(ids.len()));
         writer.claim(member, tier, Place { run, offset }, (&ids, ids.len()))?;
     }
     for _ in 0..from.take_count()? {

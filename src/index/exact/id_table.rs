@@ -11,7 +11,7 @@ const SLOTS: usize = 12;
 const FRESH_FILL: usize = 4;
 const MAX_FILL: usize = 9;
 
-/// One cache line. The last tag byte counts the entries.
+/// One cache line. A free slot's tag is 0, and the last tag byte counts the entries.
 #[derive(Clone, Copy, Default)]
 #[repr(C, align(64))]
 struct Bucket {
@@ -28,17 +28,14 @@ impl Bucket {
     /// A bit for each entry with this tag.
     #[inline]
     fn matches(&self, tag: u8) -> u32 {
-        u8x16::new(self.tags).simd_eq(u8x16::splat(tag)).to_bitmask() & ((1 << self.len()) - 1)
+        u8x16::new(self.tags).simd_eq(u8x16::splat(tag)).to_bitmask() & ((1 << SLOTS) - 1)
     }
 
     #[inline]
-    fn try_push(&mut self, tag: u8, value: u32) -> bool {
+    fn push(&mut self, tag: u8, value: u32) {
         let len = self.len();
-        if len < SLOTS {
-            (self.tags[len], self.values[len]) = (tag, value);
-            self.tags[15] += 1;
-        }
-        len < SLOTS
+        (self.values[len], self.tags[len]) = (value, tag);
+        self.tags[15] = len as u8 + 1;
     }
 }
 
@@ -47,6 +44,17 @@ pub(super) struct IdTable {
     buckets: Vec<Bucket>,
     entries: usize,
     seed: u64,
+    /// The bits that values need. The others hold more of the id's hash, so that a candidate is rarely
+    /// wrong: checking one costs the caller two cache misses.
+    value_mask: u32,
+}
+
+#[derive(Clone, Copy)]
+struct Address {
+    bucket: usize,
+    tag: u8,
+    /// What goes in the bits outside `value_mask`.
+    check: u32,
 }
 
 impl IdTable {
@@ -54,16 +62,13 @@ impl IdTable {
         Self { seed, ..Self::default() }
     }
 
-    /// An id's first bucket and its tag.
     #[inline]
-    fn address(&self, id: u64) -> (usize, u8) {
-        // Ids may be consecutive numbers, which one fold leaves in a pattern.
-        let fold = |value: u64| {
-            let product = u128::from(value) * u128::from(GOLDEN_GAMMA);
-            product as u64 ^ (product >> 64) as u64
-        };
-        let hash = fold(id ^ self.seed).wrapping_mul(GOLDEN_GAMMA);
-        ((((hash >> 32) * self.buckets.len() as u64) >> 32) as usize, (hash >> 24) as u8)
+    fn address(&self, id: u64) -> Address {
+        // Ids may be consecutive numbers, which one multiplication leaves in a pattern.
+        let product = u128::from(id ^ self.seed) * u128::from(GOLDEN_GAMMA);
+        let hash = (product as u64 ^ (product >> 64) as u64).wrapping_mul(GOLDEN_GAMMA);
+        let bucket = (((hash >> 32) * self.buckets.len() as u64) >> 32) as usize;
+        Address { bucket, tag: ((hash >> 4) as u8).max(1), check: hash as u32 & !self.value_mask }
     }
 
     fn after(&self, bucket: usize) -> usize {
@@ -72,56 +77,61 @@ impl IdTable {
 
     #[inline]
     pub(super) fn prefetch(&self, id: u64) {
-        prefetch(self.buckets.as_ptr().wrapping_add(self.address(id).0));
+        prefetch(self.buckets.as_ptr().wrapping_add(self.address(id).bucket));
     }
 
+    /// Gives the bucket and slot of the first candidate that `is_right`, or else the first bucket with room.
     #[inline]
-    pub(super) fn find(&self, id: u64, is_right: impl Fn(u32) -> bool) -> Option<u32> {
-        self.find_slot(id, is_right).map(|(bucket, slot)| self.buckets[bucket].values[slot])
-    }
-
-    #[inline]
-    fn find_slot(&self, id: u64, is_right: impl Fn(u32) -> bool) -> Option<(usize, usize)> {
-        let (mut at, tag) = self.address(id);
-        loop {
-            let bucket = self.buckets.get(at)?;
-            let mut matches = bucket.matches(tag);
+    fn probe(&self, address: Address, is_right: impl Fn(u32) -> bool) -> Result<(usize, usize), usize> {
+        let mut at = address.bucket;
+        while let Some(bucket) = self.buckets.get(at) {
+            let mut matches = bucket.matches(address.tag);
             while matches != 0 {
                 let slot = matches.trailing_zeros() as usize;
-                if is_right(bucket.values[slot]) {
-                    return Some((at, slot));
+                let value = bucket.values[slot] ^ address.check;
+                if value <= self.value_mask && is_right(value) {
+                    return Ok((at, slot));
                 }
                 matches &= matches - 1;
             }
             if bucket.len() < SLOTS {
-                return None;
+                break;
             }
             at = self.after(at);
         }
+        Err(at)
     }
 
-    /// Needs room, as `has_room_for` tells.
+    #[inline]
+    pub(super) fn find(&self, id: u64, is_right: impl Fn(u32) -> bool) -> Option<u32> {
+        let (bucket, slot) = self.probe(self.address(id), is_right).ok()?;
+        Some(self.buckets[bucket].values[slot] & self.value_mask)
+    }
+
+    /// This and the other inserts need room, as `has_room_for` tells.
     #[inline]
     pub(super) fn insert(&mut self, id: u64, value: u32) {
-        let (mut at, tag) = self.address(id);
-        while !self.buckets[at].try_push(tag, value) {
-            at = self.after(at);
+        let Address { mut bucket, tag, check } = self.address(id);
+        while self.buckets[bucket].len() >= SLOTS {
+            bucket = self.after(bucket);
         }
+        self.buckets[bucket].push(tag, check | value);
         self.entries += 1;
     }
 
-    /// As `insert`, but takes over a dead entry with the same tag if there is one. Otherwise an id that
-    /// keeps coming back would leave an ever longer trail. `id_at` gives the id that lies at a value now.
+    /// As `insert`, but takes over a dead entry that looks like this id's. Otherwise an id that keeps
+    /// coming back would leave an ever longer trail. `id_at` gives the id that lies at a value now.
     pub(super) fn insert_over_dead(&mut self, id: u64, value: u32, id_at: impl Fn(u32) -> Option<u64>) {
-        let tag = self.address(id).1;
-        match self.find_slot(id, |old| id_at(old).is_none_or(|other| self.address(other).1 != tag)) {
-            Some((bucket, slot)) => self.buckets[bucket].values[slot] = value,
-            None => self.insert(id, value),
+        let address = self.address(id);
+        match self.probe(address, |old| id_at(old).is_none_or(|other| self.address(other).tag != address.tag))
+        {
+            Ok((bucket, slot)) => self.buckets[bucket].values[slot] = address.check | value,
+            Err(_) => self.insert(id, value),
         }
     }
 
-    /// Inserts ids with consecutive values, and stops at the first that one look cannot show to be new.
-    /// Returns how many went in. `ids` may go on past `count`, to be prefetched.
+    /// Inserts ids with consecutive values, and stops at the first that has a candidate. Returns how many
+    /// went in. `ids` may go on past `count`, to be prefetched.
     #[inline]
     pub(super) fn insert_while_new(&mut self, ids: &[u64], count: usize, first_value: u32) -> usize {
         let mut done = 0;
@@ -129,30 +139,29 @@ impl IdTable {
             if let Some(&later) = ids.get(done + LOOKAHEAD) {
                 self.prefetch(later);
             }
-            let (at, tag) = self.address(id);
-            let bucket = &mut self.buckets[at];
-            if bucket.matches(tag) != 0 || !bucket.try_push(tag, first_value + done as u32) {
-                break;
-            }
+            let address = self.address(id);
+            let Err(bucket) = self.probe(address, |_| true) else { break };
+            self.buckets[bucket].push(address.tag, address.check | (first_value + done as u32));
             done += 1;
         }
         self.entries += done;
         done
     }
 
-    pub(super) fn has_room_for(&self, more: usize) -> bool {
-        self.entries + more <= self.buckets.len() * MAX_FILL
+    pub(super) fn has_room_for(&self, more: usize, largest_value: u32) -> bool {
+        self.entries + more <= self.buckets.len() * MAX_FILL && largest_value <= self.value_mask
     }
 
     pub(super) fn is_too_large_for(&self, ids: usize) -> bool {
         self.buckets.len() > 4 * buckets_for(ids) + 16
     }
 
-    /// Empties the table and sizes it for this many ids.
-    pub(super) fn reset(&mut self, ids: usize) {
+    /// Empties the table and sizes it for this many ids, with values up to at least twice the largest.
+    pub(super) fn reset(&mut self, ids: usize, largest_value: u32) {
+        self.value_mask = u32::MAX >> (largest_value | 1).leading_zeros().saturating_sub(1);
         let buckets = buckets_for(ids);
         if self.buckets.len().abs_diff(buckets) <= buckets / 16 {
-            self.buckets.iter_mut().for_each(|bucket| bucket.tags[15] = 0);
+            self.buckets.iter_mut().for_each(|bucket| bucket.tags = [0; 16]);
         } else {
             // Freed first, so that both tables never exist at once.
             self.buckets = Vec::new();

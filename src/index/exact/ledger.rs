@@ -35,6 +35,8 @@ pub(super) struct Ledger {
     pub(super) spare_copies: HashMap<u64, u32>,
     blocks: usize,
     holding_bytes: usize,
+    /// The block that changed last. Where events come a block at a time, the next names it or a neighbour.
+    recent: (u32, usize),
 }
 
 impl Ledger {
@@ -59,10 +61,21 @@ impl Ledger {
         self.table.find(id, is_right).map(unpack)
     }
 
+    /// As `locate`, but it looks around the last change before it goes to the table.
+    #[inline]
+    fn locate_nearby(&self, id: u64) -> Option<(u32, usize)> {
+        let (number, recent) = self.recent;
+        let holding = self.holdings.get(number)?;
+        let offset = [recent, recent.wrapping_sub(1), recent + 1]
+            .into_iter()
+            .find(|&offset| holding.names(offset, id));
+        offset.map(|offset| (number, offset)).or_else(|| self.locate(id))
+    }
+
     /// The point just after the block with this id.
     #[inline]
     pub(super) fn place_after(&self, id: u64) -> Option<Place> {
-        let (holding, offset) = self.locate(id)?;
+        let (holding, offset) = self.locate_nearby(id)?;
         Some(Place { run: self.holdings[holding].run, offset: offset as u32 + 1 })
     }
 
@@ -70,17 +83,32 @@ impl Ledger {
         self.holdings.insert(Holding::new(run))
     }
 
-    /// Must come before `claim`, with the ids that it will get.
+    /// Must come before `claim`, with the number of ids that it will get.
     #[inline]
-    pub(super) fn reserve(&mut self, ids: &[u64]) {
-        if !self.table.has_room_for(ids.len()) {
-            self.rebuild(ids.len());
+    pub(super) fn reserve(&mut self, more: usize) {
+        if !self.has_room_for(more) {
+            self.rebuild(more);
         }
+    }
+
+    /// Asks for the table's memory that `claim` will read first.
+    #[inline]
+    pub(super) fn prefetch(&self, ids: &[u64]) {
         ids.iter().take(LOOKAHEAD).for_each(|&id| self.table.prefetch(id));
     }
 
+    /// At worst, each of `more` ids opens a holding.
+    fn largest_location(&self, more: usize) -> u32 {
+        ((self.holdings.places() + more + 1).min(MAX_HOLDINGS) * RUN_BLOCKS - 1) as u32
+    }
+
+    #[inline]
+    fn has_room_for(&self, more: usize) -> bool {
+        self.table.has_room_for(more, self.largest_location(more))
+    }
+
     fn rebuild(&mut self, more: usize) {
-        self.table.reset(self.blocks + more);
+        self.table.reset(self.blocks + more, self.largest_location(more.max(RUN_BLOCKS)));
         for (number, holding) in self.holdings.iter() {
             for offset in holding.stretches().flatten() {
                 if let Some(&later) = holding.ids.get(offset + LOOKAHEAD) {
@@ -148,6 +176,7 @@ impl Ledger {
     fn mark(&mut self, number: u32, blocks: Range<usize>, held: bool, changes: &mut Vec<Change>) {
         let holding = &mut self.holdings[number];
         holding.mark(blocks.clone(), held);
+        self.recent = (number, blocks.end - 1);
         self.blocks = if held { self.blocks + blocks.len() } else { self.blocks - blocks.len() };
         match changes.last_mut() {
             Some(last) if (last.run, last.held, last.blocks.end) == (holding.run, held, blocks.start) => {
@@ -164,7 +193,7 @@ impl Ledger {
         while let [id, later @ ..] = ids {
             let mut done = 1;
             if !self.take_spare_copy(*id) {
-                if let Some((number, offset)) = self.locate(*id) {
+                if let Some((number, offset)) = self.locate_nearby(*id) {
                     let blocks = self.neighbours_among(later, number, offset);
                     done = blocks.len();
                     self.mark(number, blocks, false, changes);
@@ -233,8 +262,8 @@ impl Ledger {
     #[inline]
     pub(super) fn shrink(&mut self) {
         if self.holdings.len() == 0 {
-            self.holdings = Slab::default();
-            self.table.reset(0);
+            (self.holdings, self.recent) = Default::default();
+            self.rebuild(0);
         } else if self.table.is_too_large_for(self.blocks) {
             self.rebuild(0);
         }
@@ -251,7 +280,7 @@ impl Ledger {
     #[inline]
     pub(super) fn growth_bytes(&self, more: usize, count_copies: bool) -> usize {
         let mut bytes = self.holdings.growth_bytes();
-        if !self.table.has_room_for(more) {
+        if !self.has_room_for(more) {
             bytes += IdTable::bytes_for(self.blocks + more).saturating_sub(self.table.bytes());
         }
         if count_copies && self.spare_copies.len() + more > self.spare_copies.capacity() {

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::{
     slab::{Slab, reserve_for, shorten, spilled_bytes},
-    tree::{Place, RUN_BLOCKS, Tree, common_prefix},
+    tree::{Edit, Place, RUN_BLOCKS, Tree, common_prefix},
 };
 use crate::{
     event::Tier,
@@ -26,6 +26,8 @@ pub(super) struct Claim {
 #[derive(Default)]
 pub(super) struct Shape {
     pub(super) parent: Place,
+    /// The run's length, once the planned edits are applied.
+    len: usize,
     /// vLLM names a salt only with a prompt's first block, so later blocks take it from here.
     pub(super) salt: SeedTerm,
     /// In order of member and tier. A worker that has several ids for one block has a claim for each.
@@ -48,11 +50,11 @@ impl Shape {
         self.forks.binary_search_by_key(&offset, |fork| fork.0)
     }
 
-    /// How many of its `len` blocks a holding or a child still needs.
-    fn needed(&self, len: usize) -> usize {
+    /// How many of its blocks a holding or a child still needs.
+    fn needed(&self) -> usize {
         let mut needed = self.forks.last().map_or(0, |fork| fork.0 as usize);
         for claim in &self.claims {
-            if needed == len {
+            if needed == self.len {
                 break;
             }
             needed = needed.max(claim.len.into());
@@ -89,16 +91,18 @@ impl Shapes {
         if equal > 0 {
             return (place, equal);
         }
-        let is_fork = self.runs[place.run].fork_at(place.offset).is_ok();
-        if is_fork && let Some(run) = tree.child(place, hashes[0]) {
-            return (Place { run, offset: 0 }, common_prefix(tree.hashes(run), hashes));
-        }
         // A run that ends at a fork stays so: most queries then match it whole, which is the faster case.
-        if !is_fork && offset == known.len() && (1..RUN_BLOCKS).contains(&offset) {
+        let is_open_end = offset == known.len() && self.runs[place.run].fork_at(place.offset).is_err();
+        if is_open_end && (1..RUN_BLOCKS).contains(&offset) {
             let more = &hashes[..hashes.len().min(RUN_BLOCKS - offset)];
-            tree.edit(|tree| tree.append(place.run, more));
+            let mut append = tree.plan_append(place.run, more);
+            tree.edit(|tree| tree.apply(&mut append));
+            self.runs[place.run].len += more.len();
             self.extend_chain(place.run, place, more);
             return (place, more.len());
+        }
+        if let Some(run) = tree.child(place, hashes[0]) {
+            return (Place { run, offset: 0 }, common_prefix(tree.hashes(run), hashes));
         }
         let first = &hashes[..hashes.len().min(RUN_BLOCKS)];
         (Place { run: self.branch(tree, place, first, salt), offset: 0 }, first.len())
@@ -113,7 +117,7 @@ impl Shapes {
     ) -> u32 {
         let copy = hashes.to_vec();
         let run = tree.edit(|tree| tree.branch(parent, copy));
-        assert_eq!(run, self.runs.insert(Shape { parent, salt, ..Shape::default() }));
+        assert_eq!(run, self.runs.insert(Shape { parent, len: hashes.len(), salt, ..Shape::default() }));
         let shape = &mut self.runs[parent.run];
         match shape.fork_at(parent.offset) {
             Ok(at) => shape.forks[at].1 += 1,
@@ -134,25 +138,30 @@ impl Shapes {
         }
     }
 
-    /// Drops the blocks of a run that nothing needs, then those of its ancestors.
+    /// Plans to drop the blocks of a run that nothing needs, then those of its ancestors. The runs that it
+    /// goes on to are added to `changed`.
     #[inline]
-    pub(super) fn prune(&mut self, tree: &mut Tree, mut run: u32) {
-        loop {
-            let (len, shape) = (tree.hashes(run).len(), &mut self.runs[run]);
-            if len == 0 {
-                return;
-            }
-            let needed = shape.needed(len);
+    pub(super) fn prune(
+        &mut self,
+        tree: &Tree,
+        mut run: u32,
+        edits: &mut Vec<Edit<'_>>,
+        changed: &mut Vec<u32>,
+    ) {
+        while self.runs[run].len > 0 {
+            let shape = &mut self.runs[run];
+            let needed = shape.needed();
             if needed > 0 {
-                if needed < len {
-                    tree.shorten(run, needed);
+                if needed < shape.len {
+                    edits.push(tree.plan_shorten(run, needed));
                     shorten(&mut shape.chain, needed);
+                    shape.len = needed;
                 }
-                return self.recount(tree, run);
+                return;
             }
             let Shape { parent, counted_bytes, .. } = self.runs.remove(run);
             self.run_bytes -= counted_bytes;
-            tree.unlink(parent, run);
+            edits.push(tree.plan_unlink(parent, run));
             let shape = &mut self.runs[parent.run];
             let at = shape.fork_at(parent.offset).expect("every run starts at a fork");
             shape.forks[at].1 -= 1;
@@ -161,11 +170,13 @@ impl Shapes {
             }
             shape.forks.remove(at);
             run = parent.run;
+            changed.push(run);
         }
     }
 
+    /// Must follow each change to a run, once its edits are applied.
     #[inline]
-    fn recount(&mut self, tree: &Tree, run: u32) {
+    pub(super) fn recount(&mut self, tree: &Tree, run: u32) {
         let shape = &mut self.runs[run];
         let own = spilled_bytes(&shape.claims) + spilled_bytes(&shape.forks) + shape.chain.capacity() * 8;
         self.run_bytes -= shape.counted_bytes;

@@ -25,8 +25,17 @@ impl<T: Default> Slab<T> {
         std::mem::take(&mut self[number])
     }
 
+    pub(super) fn get(&self, number: u32) -> Option<&T> {
+        self.values.get(number as usize)
+    }
+
     pub(super) fn len(&self) -> usize {
         self.values.len() - self.free.len()
+    }
+
+    /// One more than the highest number that has been in use.
+    pub(super) fn places(&self) -> usize {
+        self.values.len()
     }
 
     /// Every place, free or not.
@@ -62,18 +71,25 @@ impl<T> IndexMut<u32> for Slab<T> {
     }
 }
 
-/// Makes room for `len` values. The slack is an eighth, where `Vec` would double.
-pub(super) fn reserve_for<T>(values: &mut Vec<T>, len: usize) {
-    if len > values.capacity() {
-        let capacity = len.max(values.len() + values.len() / 8 + 16 * usize::from(!values.is_empty()));
-        values.reserve_exact(capacity - values.len());
+/// The room for a list that grows from `len` to `needed`. The slack is an eighth, where `Vec` would double.
+pub(super) fn grown_capacity(len: usize, needed: usize) -> usize {
+    if len == 0 { needed } else { needed.max(len + len / 8 + 16) }
+}
+
+/// Whether more than about a quarter of a list's room is unused.
+pub(super) fn is_wasteful(capacity: usize, len: usize) -> bool {
+    capacity > len + len / 3 + 32
+}
+
+pub(super) fn reserve_for<T>(values: &mut Vec<T>, needed: usize) {
+    if needed > values.capacity() {
+        values.reserve_exact(grown_capacity(values.len(), needed) - values.len());
     }
 }
 
-/// Shortens to `len` values, and gives memory back once a quarter of it is unused.
 pub(super) fn shorten<T>(values: &mut Vec<T>, len: usize) {
     values.truncate(len);
-    if values.capacity() > len + len / 3 + 32 {
+    if is_wasteful(values.capacity(), len) {
         values.shrink_to_fit();
     }
 }

@@ -5,7 +5,7 @@
 use rustc_hash::{FxHashMapSeed, FxSeededState};
 use smallvec::SmallVec;
 
-use super::slab::{Slab, map_bytes, reserve_for, shorten, spilled_bytes};
+use super::slab::{Slab, grown_capacity, is_wasteful, map_bytes, spilled_bytes};
 use crate::{event::Worker, index::Overlap, key::routing::HashSource};
 
 /// Longer chains go on in a child run.
@@ -39,6 +39,17 @@ struct Run {
     holders: SmallVec<[Overlap; 1]>,
 }
 
+/// A change to one run. Readers wait while it is applied, so searching and allocating are done when it is
+/// planned, and the memory that it frees is left in it to be dropped afterwards.
+pub(super) enum Edit<'a> {
+    /// With the worker's row, or where that belongs.
+    Reach(u32, Result<usize, usize>, Overlap),
+    Append(u32, &'a [u64]),
+    Truncate(u32, usize),
+    Replace(u32, Vec<u64>),
+    Unlink(u32, (u64, u64), Vec<u64>),
+}
+
 pub(in crate::index) struct Tree {
     runs: Slab<Run>,
     children: FxHashMapSeed<(u64, u64), u32>,
@@ -68,30 +79,59 @@ impl Tree {
         run
     }
 
-    pub(super) fn append(&mut self, run: u32, more: &[u64]) {
-        let hashes = &mut self.runs[run].hashes;
-        reserve_for(hashes, hashes.len() + more.len());
-        hashes.extend_from_slice(more);
+    #[inline]
+    pub(super) fn plan_append<'a>(&self, run: u32, more: &'a [u64]) -> Edit<'a> {
+        let hashes = &self.runs[run].hashes;
+        if hashes.len() + more.len() <= hashes.capacity() {
+            return Edit::Append(run, more);
+        }
+        let mut longer = Vec::with_capacity(grown_capacity(hashes.len(), hashes.len() + more.len()));
+        longer.extend_from_slice(hashes);
+        longer.extend_from_slice(more);
+        Edit::Replace(run, longer)
     }
 
-    pub(super) fn shorten(&mut self, run: u32, len: usize) {
-        shorten(&mut self.runs[run].hashes, len);
-    }
-
-    pub(super) fn unlink(&mut self, parent: Place, run: u32) {
-        self.children.remove(&parent.key(self.runs.remove(run).hashes[0]));
-        if self.children.capacity() > 8 * self.children.len() + 64 {
-            self.children.shrink_to(2 * self.children.len());
+    #[inline]
+    pub(super) fn plan_shorten(&self, run: u32, len: usize) -> Edit<'static> {
+        let hashes = &self.runs[run].hashes;
+        if is_wasteful(hashes.capacity(), len) {
+            Edit::Replace(run, hashes[..len].to_vec())
+        } else {
+            Edit::Truncate(run, len)
         }
     }
 
-    pub(super) fn set_reach(&mut self, run: u32, reach: Overlap) {
-        let holders = &mut self.runs[run].holders;
-        match (holders.binary_search_by_key(&reach.worker(), Overlap::worker), reach.blocks[2] > 0) {
-            (Ok(at), true) => holders[at] = reach,
-            (Ok(at), false) => drop(holders.remove(at)),
-            (Err(at), true) => holders.insert(at, reach),
-            (Err(_), false) => {}
+    pub(super) fn plan_unlink(&self, parent: Place, run: u32) -> Edit<'static> {
+        let first_hash = self.hashes(run)[0];
+        // The lookup also brings the entry into the cache.
+        assert_eq!(self.child(parent, first_hash), Some(run));
+        Edit::Unlink(run, parent.key(first_hash), Vec::new())
+    }
+
+    #[inline]
+    pub(super) fn plan_reach(&self, run: u32, reach: Overlap) -> Edit<'static> {
+        Edit::Reach(run, self.runs[run].holders.binary_search_by_key(&reach.worker(), Overlap::worker), reach)
+    }
+
+    #[inline]
+    pub(super) fn apply(&mut self, edit: &mut Edit<'_>) {
+        match *edit {
+            Edit::Reach(run, row, reach) => match (row, reach.blocks[2] > 0) {
+                (Ok(at), true) => self.runs[run].holders[at] = reach,
+                (Ok(at), false) => drop(self.runs[run].holders.remove(at)),
+                (Err(at), true) => self.runs[run].holders.insert(at, reach),
+                (Err(_), false) => {}
+            },
+            Edit::Append(run, more) => self.runs[run].hashes.extend_from_slice(more),
+            Edit::Truncate(run, len) => self.runs[run].hashes.truncate(len),
+            Edit::Replace(run, ref mut hashes) => std::mem::swap(&mut self.runs[run].hashes, hashes),
+            Edit::Unlink(run, key, ref mut hashes) => {
+                *hashes = self.runs.remove(run).hashes;
+                self.children.remove(&key);
+                if self.children.capacity() > 8 * self.children.len() + 64 {
+                    self.children.shrink_to(2 * self.children.len());
+                }
+            }
         }
     }
 

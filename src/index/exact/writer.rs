@@ -7,7 +7,7 @@ use super::{
     ledger::{Change, Ledger, MAX_HOLDINGS},
     shape::{Claim, Shapes},
     slab::{Slab, map_bytes},
-    tree::{Place, RUN_BLOCKS, Tree},
+    tree::{Edit, Place, RUN_BLOCKS, Tree},
 };
 use crate::{
     Result,
@@ -42,7 +42,7 @@ pub(in crate::index) struct State {
     pub(super) changes: Vec<Change>,
     /// The runs that the next settling must look at.
     pub(super) touched: Vec<u32>,
-    reaches: Vec<[u32; 3]>,
+    edits: Vec<Edit<'static>>,
     feed: Option<Feed>,
     ledger_bytes: usize,
     max_bytes: usize,
@@ -60,7 +60,7 @@ impl State {
             numbers: FxHashMap::default(),
             changes: Vec::new(),
             touched: Vec::new(),
-            reaches: Vec::new(),
+            edits: Vec::new(),
             feed: options.filter.map(Feed::new),
             ledger_bytes: 0,
             max_bytes: options.max_bytes,
@@ -159,6 +159,7 @@ impl Writer<'_> {
                 Fault::Limit.because(format_args!("it has {count} blocks; the limit is {MAX_EVENT_BLOCKS}"))
             );
         }
+        self.state.members[member].ledgers[tier as usize].prefetch(ids);
         let place = self.place_after(member, tier, parent, ids)?;
         let mut salt = self.state.shapes.runs[place.run].salt;
         let computed;
@@ -175,7 +176,7 @@ impl Writer<'_> {
             return Err(Fault::Misfit.because(format_args!("{hashes} hashes do not fit {ids} ids")));
         }
         self.check_room_for(member, tier, ids.len())?;
-        self.with_ledger(member, tier, |ledger, _| ledger.reserve(ids));
+        self.with_ledger(member, tier, |ledger, _| ledger.reserve(ids.len()));
         let placed = self.place_blocks(member, tier, (place, salt), ids, hashes);
         self.settle(member, tier);
         Ok(placed?)
@@ -306,13 +307,14 @@ impl Writer<'_> {
     #[inline]
     pub(super) fn settle(&mut self, member: u32, tier: Tier) {
         self.record(member, tier);
-        self.publish(member, |shapes, tree, run| shapes.prune(tree, run));
+        self.prune();
+        self.publish();
     }
 
-    /// The part of settling that goes on beside the readers.
+    /// Trims the holdings in the touched runs, and plans the worker's new reach in each.
     #[inline]
     pub(super) fn record(&mut self, member: u32, tier: Tier) {
-        let State { shapes, members, changes, touched, reaches, feed, ledger_bytes, .. } = &mut *self.state;
+        let State { shapes, members, changes, touched, edits, feed, ledger_bytes, .. } = &mut *self.state;
         if let Some(feed) = feed.as_mut().filter(|_| tier == Tier::Device) {
             let keys = |change: &Change| (&shapes.runs[change.run].chain[change.blocks.clone()], change.held);
             feed.apply(changes.iter().map(keys));
@@ -323,7 +325,7 @@ impl Writer<'_> {
             touched.sort_unstable();
             touched.dedup();
         }
-        let ledgers = &mut members[member].ledgers;
+        let Member { worker, ledgers, .. } = &mut members[member];
         *ledger_bytes -= ledgers[tier as usize].bytes();
         for &run in touched.iter() {
             let shape = &mut shapes.runs[run];
@@ -338,30 +340,33 @@ impl Writer<'_> {
                     }
                 }
             }
-            reaches.push(reach(&shape.claims[own], ledgers));
+            edits.push(self.tree.plan_reach(run, Overlap::new(*worker, reach(&shape.claims[own], ledgers))));
         }
         ledgers[tier as usize].shrink();
         *ledger_bytes += ledgers[tier as usize].bytes();
     }
 
-    /// The part of settling that readers wait for.
     #[inline]
-    pub(super) fn publish(&mut self, member: u32, tidy: impl Fn(&mut Shapes, &mut Tree, u32)) {
-        let State { shapes, members, changes, touched, reaches, .. } = &mut *self.state;
-        let worker = members[member].worker;
-        // In pieces, so that clearing a large worker never holds queries up for long.
-        for (runs, reaches) in touched.chunks(SCRATCH_ITEMS).zip(reaches.chunks(SCRATCH_ITEMS)) {
-            self.tree.edit(|tree| {
-                runs.iter()
-                    .zip(reaches)
-                    .for_each(|(&run, &blocks)| tree.set_reach(run, Overlap::new(worker, blocks)));
-                runs.iter().for_each(|&run| tidy(shapes, tree, run));
-            });
+    pub(super) fn prune(&mut self) {
+        let State { shapes, touched, edits, .. } = &mut *self.state;
+        for at in 0..touched.len() {
+            shapes.prune(&self.tree, touched[at], edits, touched);
         }
+    }
+
+    /// Applies the planned edits. This is the part of settling that readers wait for.
+    #[inline]
+    pub(super) fn publish(&mut self) {
+        let State { shapes, changes, touched, edits, .. } = &mut *self.state;
+        // In pieces, so that clearing a large worker never holds queries up for long.
+        for edits in edits.chunks_mut(SCRATCH_ITEMS) {
+            self.tree.edit(|tree| edits.iter_mut().for_each(|edit| tree.apply(edit)));
+        }
+        touched.iter().for_each(|&run| shapes.recount(&self.tree, run));
         touched.clear();
-        reaches.clear();
-        if changes.capacity().max(touched.capacity()) > SCRATCH_ITEMS {
-            (*changes, *touched, *reaches) = Default::default();
+        edits.clear();
+        if changes.capacity().max(edits.capacity()) > SCRATCH_ITEMS {
+            (*changes, *touched, *edits) = Default::default();
         }
     }
 
@@ -391,8 +396,12 @@ impl Writer<'_> {
 /// How many leading blocks of a run one worker's claims cover, with each tier and those above it.
 #[inline]
 fn reach(claims: &[Claim], ledgers: &[Ledger; 3]) -> [u32; 3] {
-    let mut reach = [0; 3];
-    let mut blocks = 0;
+    if let [only] = claims {
+        let holding = &ledgers[only.tier as usize].holdings()[only.holding];
+        let blocks = holding.end_of(true, 0, only.len.into()) as u32;
+        return Tier::ALL.map(|tier| if tier >= only.tier { blocks } else { 0 });
+    }
+    let (mut reach, mut blocks) = ([0; 3], 0);
     for (at, claim) in claims.iter().enumerate() {
         if claims.get(at + 1).is_some_and(|next| next.tier == claim.tier) {
             continue;

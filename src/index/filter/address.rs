@@ -11,28 +11,49 @@ pub(super) fn buckets_for(blocks: usize) -> usize {
     (blocks * 5).div_ceil(16).max(2).next_power_of_two()
 }
 
-/// A key's address, for a table of any size.
+/// A key's fingerprint and first bucket, for a table of any size.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Address {
+pub(super) struct Home {
     pub(super) fingerprint: u16,
     first: u32,
+}
+
+impl Home {
+    #[inline]
+    pub(super) fn of(key: u64, seed: u64) -> Self {
+        let mixed = xxh3_64_with_seed(&key.to_le_bytes(), seed);
+        Self { fingerprint: (mixed as u16).max(1), first: (mixed >> 16) as u32 }
+    }
+
+    #[inline]
+    pub(super) fn bucket(self, bucket_count: usize) -> usize {
+        self.first as usize & (bucket_count - 1)
+    }
+
+    #[inline]
+    pub(super) fn address(self, seed: u64) -> Address {
+        let step = xxh3_64_with_seed(&self.fingerprint.to_le_bytes(), seed ^ GOLDEN_GAMMA);
+        Address { home: self, step: step as u32 }
+    }
+}
+
+/// With the way to its second bucket.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Address {
+    pub(super) home: Home,
     step: u32,
 }
 
 impl Address {
     #[inline]
     pub(super) fn of(key: u64, seed: u64) -> Self {
-        let mixed = xxh3_64_with_seed(&key.to_le_bytes(), seed);
-        let fingerprint = (mixed as u16).max(1);
-        let step = xxh3_64_with_seed(&fingerprint.to_le_bytes(), seed ^ GOLDEN_GAMMA);
-        Self { fingerprint, first: (mixed >> 16) as u32, step: step as u32 }
+        Home::of(key, seed).address(seed)
     }
 
     #[inline]
     pub(super) fn buckets(self, bucket_count: usize) -> [usize; 2] {
-        let mask = bucket_count - 1;
-        let first = self.first as usize & mask;
-        [first, first ^ (self.step as usize & mask).max(1)]
+        let first = self.home.bucket(bucket_count);
+        [first, first ^ (self.step as usize & (bucket_count - 1)).max(1)]
     }
 }
 

@@ -2,15 +2,17 @@
 
 mod address;
 mod feed;
+mod lanes;
 mod message;
 mod replica;
 mod table;
 
 pub use address::DEFAULT_SEED;
 pub(super) use feed::Feed;
+pub use lanes::LANES;
 pub use message::Kind;
 use message::{CHANGE_BYTES, Header};
-pub use replica::{LANES, LaneMatches, Replica};
+pub use replica::{LaneMatches, Replica};
 use table::Table;
 
 use super::{lock::SplitLock, random_seed};

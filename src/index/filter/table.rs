@@ -101,7 +101,7 @@ impl Table {
     #[inline]
     fn find(&self, key: u64, address: Address) -> Option<(usize, usize)> {
         let [first, second] = address.buckets(self.lines.len());
-        let slots_of = |bucket: usize| slots_with(self.lines[bucket].bucket, address.fingerprint);
+        let slots_of = |bucket: usize| slots_with(self.lines[bucket].bucket, address.home.fingerprint);
         // Both buckets in one word, so that there is no branch on which of them has the key.
         let mut matches = slots_of(first) >> 1 | slots_of(second);
         while matches != 0 {
@@ -141,7 +141,7 @@ impl Table {
             *owners = owners.saturating_add(1);
             return true;
         }
-        let entry = Entry { fingerprint: address.fingerprint, key, owners: 1 };
+        let entry = Entry { fingerprint: address.home.fingerprint, key, owners: 1 };
         let [first, second] = address.buckets(self.lines.len());
         let bucket = std::hint::select_unpredictable(self.empty_slots(first) != 0, first, second);
         match self.empty_slots(bucket) {
