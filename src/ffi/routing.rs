@@ -53,7 +53,7 @@ pub struct kvloft_prompt {
 unsafe impl Growable for kvloft_prompt {}
 
 /// Safety: `from` is NULL or a prompt whose pointers are valid for `'a`.
-#[inline]
+#[inline(always)]
 pub(super) unsafe fn prompt<'a>(from: *const kvloft_prompt) -> Result<Prompt<'a>> {
     // SAFETY: by this function's contract. The two media structs have one layout.
     unsafe {

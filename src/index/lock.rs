@@ -147,9 +147,7 @@ impl<Shared> Editor<'_, Shared> {
     pub(super) fn edit<T>(&mut self, change: impl FnOnce(&mut Shared) -> T) -> T {
         wait_until(|| self.gate.waiting.load(Acquire) == 0);
         self.gate.state.store(EDITING, SeqCst);
-        for line in self.readers {
-            wait_until(|| line.0.load(SeqCst) == 0);
-        }
+        wait_until(|| self.readers.iter().fold(0, |any, line| any | line.0.load(SeqCst)) == 0);
         // SAFETY: the readers have left and none can enter; this is the only editor, and it is borrowed.
         let result = change(unsafe { &mut *self.shared.get() });
         self.gate.state.store(OPEN, Release);

@@ -113,7 +113,9 @@ fn load_run(writer: &mut Writer<'_>, run: usize, from: &mut Decoder<'_>) -> Resu
         before.get(offset as usize) != hashes.first() && writer.tree.child(place, hashes[0]).is_none();
     from.require(is_inside && is_new, "a bad branch")?;
     writer.check_room(size_of_val(hashes.as_slice()))?;
-    writer.state.shapes.branch(&mut writer.tree, place, &hashes, salt);
+    let run = writer.state.shapes.branch(&writer.tree, (place, salt), &hashes, &mut writer.state.edits);
+    writer.state.touched.push(run);
+    writer.publish();
     Ok(())
 }
 

@@ -10,7 +10,6 @@ use super::{
 };
 use crate::{
     event::Tier,
-    index::lock::Editor,
     key::routing::{SeedTerm, chain_after},
 };
 
@@ -77,27 +76,27 @@ impl Shapes {
         Self { runs, keeps_chains, run_bytes: 0 }
     }
 
-    /// Finds or adds the blocks that follow `place`. Gives the start and length of those that lie in one run.
+    /// Finds the blocks that follow `place`, or plans to add them. Gives the start and length of those that
+    /// lie in one run.
     #[inline]
     pub(super) fn follow(
         &mut self,
-        tree: &mut Editor<'_, Tree>,
-        place: Place,
+        tree: &Tree,
+        (place, salt): (Place, SeedTerm),
         hashes: &[u64],
-        salt: SeedTerm,
+        edits: &mut Vec<Edit>,
     ) -> (Place, usize) {
-        let (offset, known) = (place.offset as usize, tree.hashes(place.run));
-        let equal = common_prefix(&known[offset..], hashes);
-        if equal > 0 {
+        let (offset, shape) = (place.offset as usize, &mut self.runs[place.run]);
+        if offset < shape.len
+            && let equal @ 1.. = common_prefix(&tree.hashes(place.run)[offset..], hashes)
+        {
             return (place, equal);
         }
         // A run that ends at a fork stays so: most queries then match it whole, which is the faster case.
-        let is_open_end = offset == known.len() && self.runs[place.run].fork_at(place.offset).is_err();
-        if is_open_end && (1..RUN_BLOCKS).contains(&offset) {
+        if offset == shape.len && (1..RUN_BLOCKS).contains(&offset) && shape.fork_at(place.offset).is_err() {
             let more = &hashes[..hashes.len().min(RUN_BLOCKS - offset)];
-            let mut append = tree.plan_append(place.run, more);
-            tree.edit(|tree| tree.apply(&mut append));
-            self.runs[place.run].len += more.len();
+            shape.len += more.len();
+            edits.push(tree.plan_append(place.run, more));
             self.extend_chain(place.run, place, more);
             return (place, more.len());
         }
@@ -105,19 +104,18 @@ impl Shapes {
             return (Place { run, offset: 0 }, common_prefix(tree.hashes(run), hashes));
         }
         let first = &hashes[..hashes.len().min(RUN_BLOCKS)];
-        (Place { run: self.branch(tree, place, first, salt), offset: 0 }, first.len())
+        (Place { run: self.branch(tree, (place, salt), first, edits), offset: 0 }, first.len())
     }
 
     pub(super) fn branch(
         &mut self,
-        tree: &mut Editor<'_, Tree>,
-        parent: Place,
+        tree: &Tree,
+        (parent, salt): (Place, SeedTerm),
         hashes: &[u64],
-        salt: SeedTerm,
+        edits: &mut Vec<Edit>,
     ) -> u32 {
-        let copy = hashes.to_vec();
-        let run = tree.edit(|tree| tree.branch(parent, copy));
-        assert_eq!(run, self.runs.insert(Shape { parent, len: hashes.len(), salt, ..Shape::default() }));
+        let run = self.runs.insert(Shape { parent, len: hashes.len(), salt, ..Shape::default() });
+        edits.push(Tree::plan_branch(parent, run, hashes));
         let shape = &mut self.runs[parent.run];
         match shape.fork_at(parent.offset) {
             Ok(at) => shape.forks[at].1 += 1,
@@ -125,7 +123,6 @@ impl Shapes {
         }
         self.recount(tree, parent.run);
         self.extend_chain(run, parent, hashes);
-        self.recount(tree, run);
         run
     }
 
@@ -141,13 +138,7 @@ impl Shapes {
     /// Plans to drop the blocks of a run that nothing needs, then those of its ancestors. The runs that it
     /// goes on to are added to `changed`.
     #[inline]
-    pub(super) fn prune(
-        &mut self,
-        tree: &Tree,
-        mut run: u32,
-        edits: &mut Vec<Edit<'_>>,
-        changed: &mut Vec<u32>,
-    ) {
+    pub(super) fn prune(&mut self, tree: &Tree, mut run: u32, edits: &mut Vec<Edit>, changed: &mut Vec<u32>) {
         while self.runs[run].len > 0 {
             let shape = &mut self.runs[run];
             let needed = shape.needed();

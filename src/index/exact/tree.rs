@@ -41,10 +41,11 @@ struct Run {
 
 /// A change to one run. Readers wait while it is applied, so searching and allocating are done when it is
 /// planned, and the memory that it frees is left in it to be dropped afterwards.
-pub(super) enum Edit<'a> {
+pub(super) enum Edit {
     /// With the worker's row, or where that belongs.
     Reach(u32, Result<usize, usize>, Overlap),
-    Append(u32, &'a [u64]),
+    Branch(u32, (u64, u64), Vec<u64>),
+    Append(u32, SmallVec<[u64; 2]>),
     Truncate(u32, usize),
     Replace(u32, Vec<u64>),
     Unlink(u32, (u64, u64), Vec<u64>),
@@ -72,18 +73,16 @@ impl Tree {
         self.children.get(&place.key(next_hash)).copied()
     }
 
-    pub(super) fn branch(&mut self, place: Place, hashes: Vec<u64>) -> u32 {
-        let key = place.key(hashes[0]);
-        let run = self.runs.insert(Run { hashes, holders: SmallVec::new() });
-        self.children.insert(key, run);
-        run
+    /// `run` is the number that it will get.
+    pub(super) fn plan_branch(parent: Place, run: u32, hashes: &[u64]) -> Edit {
+        Edit::Branch(run, parent.key(hashes[0]), hashes.to_vec())
     }
 
     #[inline]
-    pub(super) fn plan_append<'a>(&self, run: u32, more: &'a [u64]) -> Edit<'a> {
+    pub(super) fn plan_append(&self, run: u32, more: &[u64]) -> Edit {
         let hashes = &self.runs[run].hashes;
         if hashes.len() + more.len() <= hashes.capacity() {
-            return Edit::Append(run, more);
+            return Edit::Append(run, SmallVec::from_slice(more));
         }
         let mut longer = Vec::with_capacity(grown_capacity(hashes.len(), hashes.len() + more.len()));
         longer.extend_from_slice(hashes);
@@ -92,7 +91,7 @@ impl Tree {
     }
 
     #[inline]
-    pub(super) fn plan_shorten(&self, run: u32, len: usize) -> Edit<'static> {
+    pub(super) fn plan_shorten(&self, run: u32, len: usize) -> Edit {
         let hashes = &self.runs[run].hashes;
         if is_wasteful(hashes.capacity(), len) {
             Edit::Replace(run, hashes[..len].to_vec())
@@ -101,7 +100,7 @@ impl Tree {
         }
     }
 
-    pub(super) fn plan_unlink(&self, parent: Place, run: u32) -> Edit<'static> {
+    pub(super) fn plan_unlink(&self, parent: Place, run: u32) -> Edit {
         let first_hash = self.hashes(run)[0];
         // The lookup also brings the entry into the cache.
         assert_eq!(self.child(parent, first_hash), Some(run));
@@ -109,12 +108,14 @@ impl Tree {
     }
 
     #[inline]
-    pub(super) fn plan_reach(&self, run: u32, reach: Overlap) -> Edit<'static> {
-        Edit::Reach(run, self.runs[run].holders.binary_search_by_key(&reach.worker(), Overlap::worker), reach)
+    pub(super) fn plan_reach(&self, run: u32, reach: Overlap) -> Edit {
+        // A run that is only planned has no holders yet.
+        let holders = self.runs.get(run).map_or(&[][..], |run| &run.holders);
+        Edit::Reach(run, holders.binary_search_by_key(&reach.worker(), Overlap::worker), reach)
     }
 
     #[inline]
-    pub(super) fn apply(&mut self, edit: &mut Edit<'_>) {
+    pub(super) fn apply(&mut self, edit: &mut Edit) {
         match *edit {
             Edit::Reach(run, row, reach) => match (row, reach.blocks[2] > 0) {
                 (Ok(at), true) => self.runs[run].holders[at] = reach,
@@ -122,7 +123,11 @@ impl Tree {
                 (Err(at), true) => self.runs[run].holders.insert(at, reach),
                 (Err(_), false) => {}
             },
-            Edit::Append(run, more) => self.runs[run].hashes.extend_from_slice(more),
+            Edit::Branch(run, key, ref mut hashes) => {
+                assert_eq!(run, self.runs.insert(Run { hashes: std::mem::take(hashes), ..Run::default() }));
+                self.children.insert(key, run);
+            }
+            Edit::Append(run, ref more) => self.runs[run].hashes.extend_from_slice(more),
             Edit::Truncate(run, len) => self.runs[run].hashes.truncate(len),
             Edit::Replace(run, ref mut hashes) => std::mem::swap(&mut self.runs[run].hashes, hashes),
             Edit::Unlink(run, key, ref mut hashes) => {
@@ -136,7 +141,9 @@ impl Tree {
     }
 
     pub(super) fn run_bytes(&self, run: u32) -> usize {
-        self.runs[run].hashes.capacity() * size_of::<u64>() + spilled_bytes(&self.runs[run].holders)
+        self.runs
+            .get(run)
+            .map_or(0, |run| run.hashes.capacity() * size_of::<u64>() + spilled_bytes(&run.holders))
     }
 
     /// All but what `run_bytes` counts.

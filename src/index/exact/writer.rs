@@ -42,7 +42,7 @@ pub(in crate::index) struct State {
     pub(super) changes: Vec<Change>,
     /// The runs that the next settling must look at.
     pub(super) touched: Vec<u32>,
-    edits: Vec<Edit<'static>>,
+    pub(super) edits: Vec<Edit>,
     feed: Option<Feed>,
     ledger_bytes: usize,
     max_bytes: usize,
@@ -178,7 +178,14 @@ impl Writer<'_> {
         self.check_room_for(member, tier, ids.len())?;
         self.with_ledger(member, tier, |ledger, _| ledger.reserve(ids.len()));
         let placed = self.place_blocks(member, tier, (place, salt), ids, hashes);
-        self.settle(member, tier);
+        let leaves_unneeded_blocks = placed.is_err() || self.state.changes.iter().any(|change| !change.held);
+        self.record(member, tier);
+        if leaves_unneeded_blocks {
+            // Pruning reads the tree, which must have the new blocks by then.
+            self.apply_edits();
+            self.prune();
+        }
+        self.publish();
         Ok(placed?)
     }
 
@@ -226,7 +233,8 @@ impl Writer<'_> {
         mut hashes: &[u64],
     ) -> Result<()> {
         while !ids.is_empty() {
-            let (start, count) = self.state.shapes.follow(&mut self.tree, place, hashes, salt);
+            let (start, count) =
+                self.state.shapes.follow(&self.tree, (place, salt), hashes, &mut self.state.edits);
             self.claim(member, tier, start, (ids, count))?;
             (place, ids, hashes) = (start.after(count), &ids[count..], &hashes[count..]);
         }
@@ -354,17 +362,23 @@ impl Writer<'_> {
         }
     }
 
-    /// Applies the planned edits. This is the part of settling that readers wait for.
+    /// This is the only part of a write that readers wait for.
     #[inline]
-    pub(super) fn publish(&mut self) {
-        let State { shapes, changes, touched, edits, .. } = &mut *self.state;
+    fn apply_edits(&mut self) {
         // In pieces, so that clearing a large worker never holds queries up for long.
-        for edits in edits.chunks_mut(SCRATCH_ITEMS) {
+        for edits in self.state.edits.chunks_mut(SCRATCH_ITEMS) {
             self.tree.edit(|tree| edits.iter_mut().for_each(|edit| tree.apply(edit)));
         }
+        self.state.edits.clear();
+    }
+
+    /// Ends a write.
+    #[inline]
+    pub(super) fn publish(&mut self) {
+        self.apply_edits();
+        let State { shapes, changes, touched, edits, .. } = &mut *self.state;
         touched.iter().for_each(|&run| shapes.recount(&self.tree, run));
         touched.clear();
-        edits.clear();
         if changes.capacity().max(edits.capacity()) > SCRATCH_ITEMS {
             (*changes, *touched, *edits) = Default::default();
         }

@@ -2,7 +2,7 @@
 
 use super::{
     address::Home,
-    lanes::{LANES, Lanes, each_lane},
+    lanes::{LANES, Lanes, MAX_PROBE_BLOCKS, each_bit},
     message::{CHANGE_BYTES, Header, Kind},
 };
 use crate::{
@@ -12,8 +12,9 @@ use crate::{
     key::routing::{HashSource, LazyHashes, Prompt, chain, check_block_tokens},
 };
 
-/// How many blocks are addressed before the lanes are probed for them.
-const PROBE_BLOCKS: usize = 16;
+/// How many blocks are addressed before the lanes are probed for them. It starts small, since most matches
+/// are short, and grows, so that a long one seldom waits for memory.
+const FIRST_PROBE_BLOCKS: usize = 8;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct LaneMatches {
@@ -98,24 +99,26 @@ impl Replica {
         let lanes = self.lock.read()?;
         let online = lanes.online();
         let mut matches = LaneMatches { online, blocks: [0; LANES] };
-        let mut homes = [Home::default(); PROBE_BLOCKS];
+        let mut homes = [Home::default(); MAX_PROBE_BLOCKS];
         let (mut matching, mut depth, mut link) = (online, 0, None);
         while matching != 0 {
-            let hashes = prompt.at(depth);
-            let homes = &mut homes[..hashes.len().min(PROBE_BLOCKS)];
-            if homes.is_empty() {
-                break;
-            }
             // Long matches are mostly one lane's. Its buckets load while the chain is computed.
             let likely = matching.trailing_zeros() as usize;
-            for (home, &hash) in homes.iter_mut().zip(hashes) {
-                *home = Home::of(*link.insert(chain(link, hash)), self.seed);
-                lanes.prefetch(likely, home.bucket(lanes.bucket_count(likely)));
+            let (wanted, mut ready) = ((depth / 2).clamp(FIRST_PROBE_BLOCKS, MAX_PROBE_BLOCKS), 0);
+            while ready < wanted
+                && let hashes @ [_, ..] = prompt.at(depth + ready)
+            {
+                for (home, &hash) in homes[ready..wanted].iter_mut().zip(hashes) {
+                    *home = Home::of(*link.insert(chain(link, hash)), self.seed);
+                    lanes.prefetch(likely, home.bucket(lanes.bucket_count(likely)));
+                }
+                ready = wanted.min(ready + hashes.len());
             }
-            for lane in each_lane(matching) {
+            let homes = &homes[..ready];
+            for lane in each_bit(matching.into()) {
                 let found = lanes.leading_hits(lane, homes, self.seed);
                 matches.blocks[lane] += found as u32;
-                matching &= !(u32::from(found < homes.len()) << lane);
+                matching &= !(u32::from(found < wanted) << lane);
             }
             depth += homes.len();
         }
