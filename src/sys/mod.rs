@@ -6,3 +6,4 @@ pub mod fork;
 pub mod host;
 pub mod map;
 pub mod thread;
+pub mod words;

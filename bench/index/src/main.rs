@@ -123,7 +123,6 @@ impl Bench {
         self.rows(case, workload, "chain-index", &["query-tokens"], times.each_ref());
         let times = self.best_of(passes, [&|| ours::filter(workload), &|| dynamo::filter(workload)]);
         self.rows(case, workload, "ckf", &["write", "query"], times.each_ref());
-        self.rows(case, workload, "report:ckf", &["memory"], times.each_ref());
     }
 
     fn stress_case(&mut self, case: &str, requests: &[Request], settings: Settings) {

@@ -2,11 +2,9 @@
 //! separate tables would cost a cache miss for each lane.
 
 use super::address::{Bucket, Home, slots_with};
-use crate::index::prefetch::prefetch;
+use crate::{Error, Result, index::prefetch::prefetch, sys::words::Words};
 
 pub const LANES: usize = 16;
-/// A probe keeps a bit for each.
-pub(super) const MAX_PROBE_BLOCKS: usize = 64;
 
 #[derive(Clone, Copy, Default)]
 struct Lane {
@@ -18,7 +16,7 @@ struct Lane {
 #[derive(Default)]
 pub(super) struct Lanes {
     /// As many rows as the largest lane has buckets.
-    words: Vec<Bucket>,
+    words: Words,
     width: usize,
     lanes: [Lane; LANES],
     online: u32,
@@ -31,25 +29,33 @@ impl Lanes {
     }
 
     /// A copy in which `lane` holds these buckets.
-    pub(super) fn with_snapshot(&self, lane: usize, buckets: &[[u8; 8]]) -> Self {
+    pub(super) fn with_snapshot(&self, lane: usize, buckets: &[[u8; 8]]) -> Result<Self> {
         let mut next = Self { lanes: self.lanes, online: self.online | 1 << lane, ..Self::default() };
         next.lanes[lane].bucket_count = buckets.len();
-        for lane in each_bit(next.online.into()) {
+        for lane in each_lane(next.online) {
             next.lanes[lane].column = next.width;
             next.width += 1;
         }
         let rows = next.lanes.iter().map(|lane| lane.bucket_count).max().unwrap_or(0);
-        next.words = Vec::with_capacity(rows * next.width);
+        next.words =
+            Words::zeroed(rows * next.width).map_err(|cause| Error::io("allocate the replica", cause))?;
         for row in 0..rows {
-            next.words.extend(each_bit(next.online.into()).map(|other| {
-                match row < next.lanes[other].bucket_count {
-                    true if other == lane => Bucket::from_le_bytes(buckets[row]),
-                    true => self.words[self.place(other, row)],
-                    false => 0,
+            for other in each_lane(next.online) {
+                if row < next.bucket_count(other) {
+                    let is_new = other == lane;
+                    next.set(
+                        other,
+                        row,
+                        if is_new {
+                            Bucket::from_le_bytes(buckets[row])
+                        } else {
+                            self.words[self.place(other, row)]
+                        },
+                    );
                 }
-            }));
+            }
         }
-        next
+        Ok(next)
     }
 
     /// Its memory goes with the next snapshot, or with the last lane.
@@ -57,7 +63,7 @@ impl Lanes {
         self.lanes[lane].bucket_count = 0;
         self.online &= !(1 << lane);
         if self.online == 0 {
-            self.words = Vec::new();
+            self.words = Words::default();
         }
     }
 
@@ -88,18 +94,18 @@ impl Lanes {
         let has =
             |bucket, home: &Home| slots_with(self.words[self.place(lane, bucket)], home.fingerprint) != 0;
         // Most keys lie in their first bucket, so the second, another cache miss, is read only for the rest.
-        let doubt = |bits: u64, home: &Home| bits << 1 | u64::from(!has(home.bucket(bucket_count), home));
-        let doubtful = homes.iter().rev().fold(0, doubt);
-        let second = |at: usize| homes[at].address(seed).buckets(bucket_count)[1];
-        each_bit(doubtful).find(|&at| !has(second(at), &homes[at])).unwrap_or(homes.len())
+        let is_held = |home: &&Home| {
+            has(home.bucket(bucket_count), home) || has(home.address(seed).buckets(bucket_count)[1], home)
+        };
+        homes.iter().take_while(is_held).count()
     }
 }
 
 #[inline]
-pub(super) fn each_bit(mut bits: u64) -> impl Iterator<Item = usize> {
+pub(super) fn each_lane(mut bits: u32) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
-        let bit = (bits != 0).then(|| bits.trailing_zeros() as usize);
+        let lane = (bits != 0).then(|| bits.trailing_zeros() as usize);
         bits &= bits.wrapping_sub(1);
-        bit
+        lane
     })
 }

@@ -2,7 +2,7 @@
 
 use super::{
     address::Home,
-    lanes::{LANES, Lanes, MAX_PROBE_BLOCKS, each_bit},
+    lanes::{LANES, Lanes, each_lane},
     message::{CHANGE_BYTES, Header, Kind},
 };
 use crate::{
@@ -14,7 +14,8 @@ use crate::{
 
 /// How many blocks are addressed before the lanes are probed for them. It starts small, since most matches
 /// are short, and grows, so that a long one seldom waits for memory.
-const FIRST_PROBE_BLOCKS: usize = 8;
+const FIRST_PROBE_BLOCKS: usize = 16;
+const MAX_PROBE_BLOCKS: usize = 64;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct LaneMatches {
@@ -53,7 +54,7 @@ impl Replica {
             let last = last.filter(|last| Header { sequence: header.sequence, ..*last } == header);
             match (kind, last) {
                 (Kind::Snapshot, Some(last)) if header.sequence < last.sequence => return Ok(Some(last)),
-                (Kind::Snapshot, _) => install(lanes, lane, body),
+                (Kind::Snapshot, _) => install(lanes, lane, body)?,
                 (_, None) => return Err(error!(Stale, "it has no snapshot of this filter")),
                 (_, Some(last)) if header.sequence <= last.sequence => return Ok(Some(last)),
                 (Kind::Delta, Some(last)) if header.sequence == last.sequence + 1 => {
@@ -104,7 +105,7 @@ impl Replica {
         while matching != 0 {
             // Long matches are mostly one lane's. Its buckets load while the chain is computed.
             let likely = matching.trailing_zeros() as usize;
-            let (wanted, mut ready) = ((depth / 2).clamp(FIRST_PROBE_BLOCKS, MAX_PROBE_BLOCKS), 0);
+            let (wanted, mut ready) = ((depth / 4).clamp(FIRST_PROBE_BLOCKS, MAX_PROBE_BLOCKS), 0);
             while ready < wanted
                 && let hashes @ [_, ..] = prompt.at(depth + ready)
             {
@@ -115,7 +116,7 @@ impl Replica {
                 ready = wanted.min(ready + hashes.len());
             }
             let homes = &homes[..ready];
-            for lane in each_bit(matching.into()) {
+            for lane in each_lane(matching) {
                 let found = lanes.leading_hits(lane, homes, self.seed);
                 matches.blocks[lane] += found as u32;
                 matching &= !(u32::from(found < wanted) << lane);
@@ -126,10 +127,11 @@ impl Replica {
     }
 }
 
-fn install(lanes: &mut Editor<'_, Lanes>, lane: usize, body: &[u8]) {
-    let next = lanes.with_snapshot(lane, body.as_chunks().0);
+fn install(lanes: &mut Editor<'_, Lanes>, lane: usize, body: &[u8]) -> Result<()> {
+    let next = lanes.with_snapshot(lane, body.as_chunks().0)?;
     // The old table is freed after the edit, when readers no longer wait.
     lanes.edit(|lanes| std::mem::replace(lanes, next));
+    Ok(())
 }
 
 fn patch(lanes: &mut Editor<'_, Lanes>, lane: usize, body: &[u8]) -> Result<()> {
