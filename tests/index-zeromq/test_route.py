@@ -52,6 +52,11 @@ class Engine(threading.Thread):
             elif (self.requests or not self.waits_for_request) and self.publisher.poll(0):
                 if self.publisher.recv() == b"\x01":
                     self.publish()
+
+    def close(self):
+        self.stopped.set()
+        if self.is_alive():
+            self.join()
         self.publisher.close(linger=0)
         self.replayer.close(linger=0)
 
@@ -85,8 +90,7 @@ class Route(unittest.TestCase):
     def follow(self, *engines):
         for engine in engines:
             engine.start()
-            self.addCleanup(engine.join)
-            self.addCleanup(engine.stopped.set)
+            self.addCleanup(engine.close)
         return route(*(engine.endpoint for engine in engines))
 
     def test_lost_batches_are_replayed(self):
@@ -119,6 +123,7 @@ class Route(unittest.TestCase):
 
     def test_a_silent_replay_socket_is_an_error(self):
         engine = Engine()
+        self.addCleanup(engine.close)
         result = route(engine.endpoint, options=["--timeout", "0.5"])
         self.assertEqual(result.returncode, 2)
         self.assertIn("the replay did not end", result.stderr)

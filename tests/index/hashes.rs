@@ -1,6 +1,7 @@
 //! Vectors from dynamo-kv-router 1.6.1.
 
 use kvloft::{
+    event::{Tier, Worker},
     index::{Index, Options},
     key::routing::{BlockMedia, Prompt, SeedTerm, Tokens, chain},
 };
@@ -45,4 +46,14 @@ fn a_query_by_tokens_equals_one_by_hashes() {
             assert_eq!(held as usize, hashes.len());
         }
     }
+}
+
+#[test]
+fn a_salt_is_inherited_through_blocks_that_came_as_hashes() {
+    let (index, other) = (Index::new(Options::new(1)).unwrap(), Worker { id: 2, rank: 0 });
+    let salted = |tokens| Tokens { salt: SeedTerm::salt(b"tenant"), ..Tokens::plain(tokens) };
+    store(&index, other, &[1], &salted(&[10]).hashes(1).unwrap());
+    index.insert(WORKER, Tier::Device, None, &[1], Prompt::Tokens(salted(&[10]))).unwrap();
+    index.insert(WORKER, Tier::Device, Some(1), &[2], Prompt::Tokens(Tokens::plain(&[11]))).unwrap();
+    assert_eq!(overlaps(&index, Prompt::Tokens(salted(&[10, 11])))[0].blocks[0], 2);
 }

@@ -166,8 +166,8 @@ impl Writer<'_> {
         let hashes = match blocks {
             Prompt::Hashes(hashes) => hashes,
             Prompt::Tokens(tokens) => {
-                salt = tokens.salt.or(salt);
-                computed = self.hash(Tokens { salt, ..tokens }, ids.len())?;
+                computed = self.hash(Tokens { salt: tokens.salt.or(salt), ..tokens }, ids.len())?;
+                salt = if parent.is_none() { tokens.salt } else { salt };
                 &computed
             }
         };
@@ -235,6 +235,9 @@ impl Writer<'_> {
         while !ids.is_empty() {
             let (start, count) =
                 self.state.shapes.follow(&self.tree, (place, salt), hashes, &mut self.state.edits);
+            // A run that was made from ready hashes learns its salt here.
+            let known = &mut self.state.shapes.runs[start.run].salt;
+            *known = known.or(salt);
             self.claim(member, tier, start, (ids, count))?;
             (place, ids, hashes) = (start.after(count), &ids[count..], &hashes[count..]);
         }

@@ -40,19 +40,11 @@ impl Lanes {
         next.words =
             Words::zeroed(rows * next.width).map_err(|cause| Error::io("allocate the replica", cause))?;
         for row in 0..rows {
-            for other in each_lane(next.online) {
-                if row < next.bucket_count(other) {
-                    let is_new = other == lane;
-                    next.set(
-                        other,
-                        row,
-                        if is_new {
-                            Bucket::from_le_bytes(buckets[row])
-                        } else {
-                            self.words[self.place(other, row)]
-                        },
-                    );
-                }
+            for kept in each_lane(self.online & !(1 << lane)).filter(|&kept| row < self.bucket_count(kept)) {
+                next.set(kept, row, self.words[self.place(kept, row)]);
+            }
+            if let Some(&bucket) = buckets.get(row) {
+                next.set(lane, row, Bucket::from_le_bytes(bucket));
             }
         }
         Ok(next)
