@@ -180,7 +180,7 @@ impl IdTable {
 }
 
 /// How many ids ahead a batch asks for buckets.
-pub(super) const LOOKAHEAD: usize = 40;
+pub(super) const LOOKAHEAD: usize = 16;
 
 fn buckets_for(ids: usize) -> usize {
     ids.div_ceil(FRESH_FILL)

@@ -201,7 +201,7 @@ impl Ledger {
                     unknown += 1;
                 }
             }
-            if let Some(&id) = later.get(LOOKAHEAD / 4).filter(|_| done == 1) {
+            if let Some(&id) = later.get(LOOKAHEAD / 2).filter(|_| done == 1) {
                 self.table.prefetch(id);
             }
             ids = &ids[done..];
