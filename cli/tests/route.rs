@@ -54,7 +54,7 @@ fn bad_input_is_named() {
     says(route("32", &queries, &streams()), 0, "ids of 32 tokens each");
     says(route("0", &queries, &streams()), 2, "block_tokens is 0");
     says(route("16", &queries, &["absent\x1b.msgpack".into()]), 2, r#""absent\u{1b}.msgpack""#);
-    says(route("16", &queries, &[queries.clone()]), 2, "batch 0, at byte 0");
+    says(route("16", &queries, &[fixture("expected.jsonl")]), 2, "batch 0, at byte 0");
     fs::write(&scratch, &fs::read(&streams()[0]).unwrap()[..5000]).unwrap();
     says(route("16", &queries, &[scratch.path().into()]), 2, "ends early");
     fs::write(&scratch, "{\"tokens\": [1]}\n{\"tokens\": [-1]}\n").unwrap();

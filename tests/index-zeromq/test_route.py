@@ -49,9 +49,11 @@ class Engine(threading.Thread):
         while not self.stopped.is_set():
             if self.replayer.poll(5):
                 self.replay()
-            elif (self.requests or not self.waits_for_request) and self.publisher.poll(0):
-                if self.publisher.recv() == b"\x01":
-                    self.publish()
+            elif (self.requests or not self.waits_for_request) and self.has_new_subscriber():
+                self.publish()
+
+    def has_new_subscriber(self):
+        return self.publisher.poll(0) and self.publisher.recv() == b"\x01"
 
     def close(self):
         self.stopped.set()
@@ -61,8 +63,9 @@ class Engine(threading.Thread):
         self.replayer.close(linger=0)
 
     def publish(self):
-        for self.kept in self.lives:
-            for number, payload in enumerate(self.kept):
+        for life in self.lives:
+            self.kept = life
+            for number, payload in enumerate(life):
                 if number not in self.lost:
                     self.publisher.send_multipart([b"kv", number.to_bytes(8, "big"), payload])
 

@@ -131,6 +131,10 @@ fn a_key_never_removes_another_with_its_fingerprint() {
     let replica = replica_of(&filter);
     let double = (1..).find(|&key| has(&replica, 0, key)).unwrap();
     assert!(filter.remove(&[double]).is_err() && fingerprints(&filter) == 1);
+    filter.insert(&[0, double]).unwrap();
+    filter.remove(&[double]).unwrap();
+    assert!(filter.remove(&[double]).is_err() && has(&replica_of(&filter), 0, 0));
+    assert_eq!(filter.remove(&[0, 0, 0]).unwrap_err().done, 2);
 }
 
 #[test]

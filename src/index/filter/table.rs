@@ -123,9 +123,9 @@ impl Table {
     }
 
     #[inline]
-    fn write(&mut self, bucket: usize, slot: usize, entry: Entry) {
+    fn write(&mut self, bucket: usize, slot: usize, entry: Entry) -> Entry {
         self.touch(bucket, self.lines[bucket].bucket);
-        self.lines[bucket].exchange(slot, entry);
+        self.lines[bucket].exchange(slot, entry)
     }
 
     #[inline]
@@ -147,7 +147,7 @@ impl Table {
         match self.empty_slots(bucket) {
             0 if may_kick && self.kick_in(entry, [first, second]) => {}
             0 => return false,
-            empty => self.write(bucket, first_slot(empty), entry),
+            empty => _ = self.write(bucket, first_slot(empty), entry),
         }
         self.keys += 1;
         true
@@ -183,7 +183,16 @@ impl Table {
         let Some((bucket, slot)) = self.find(key, address) else { return false };
         self.lines[bucket].owners[slot] -= 1;
         if self.lines[bucket].owners[slot] == 0 {
-            self.write(bucket, slot, Entry { fingerprint: 0, key: 0, owners: 0 });
+            // Format 1 empties the first slot that has the fingerprint. If that is another key's, it has
+            // the same two buckets, and moves to this key's slot.
+            let [first, second] = address.buckets(self.lines.len());
+            let slots_of = |bucket: usize| slots_with(self.lines[bucket].bucket, address.home.fingerprint);
+            let emptied = std::hint::select_unpredictable(slots_of(first) != 0, first, second);
+            let emptied_slot = first_slot(slots_of(emptied));
+            let other = self.write(emptied, emptied_slot, Entry { fingerprint: 0, key: 0, owners: 0 });
+            if other.key != key {
+                self.lines[bucket].exchange(slot, other);
+            }
             self.keys -= 1;
         }
         true
