@@ -47,7 +47,7 @@ impl Options {
 }
 
 /// How many leading blocks of a prompt one worker holds.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub struct Overlap {
     pub worker_id: u64,

@@ -4,6 +4,7 @@
 
 use rustc_hash::{FxHashMapSeed, FxSeededState};
 use smallvec::SmallVec;
+use wide::u16x8;
 
 use super::slab::{Slab, grown_capacity, is_wasteful, map_bytes, spilled_bytes};
 use crate::{event::Worker, index::Overlap, key::routing::HashSource};
@@ -169,10 +170,7 @@ impl Tree {
             return first.holders.len();
         };
         let mut matched = match_run(&first.hashes, prompt, 0);
-        rows.copy_from_slice(&first.holders);
-        if (matched as usize) < first.hashes.len() {
-            rows.iter_mut().for_each(|row| row.blocks = row.blocks.map(|blocks| blocks.min(matched)));
-        }
+        copy_rows(rows, &first.holders, matched as u16);
         let mut depth = matched;
         while let Some(&hash) = prompt.at(depth as usize).first()
             && let Some(child) = self.child(Place { run, offset: matched }, hash)
@@ -200,6 +198,21 @@ fn match_run(hashes: &[u64], prompt: &mut impl HashSource, depth: usize) -> u32 
         }
     }
     matched as u32
+}
+
+/// Copies holders, with each count cut to `matched`. A shared system prompt makes every worker a holder.
+#[inline]
+fn copy_rows(rows: &mut [Overlap], holders: &[Overlap], matched: u16) {
+    // Counts within a run fit 16 bits, so this is a minimum of 16-bit lanes. Two rows fill three vectors.
+    let limit = Overlap { worker_id: u64::MAX, rank: u32::MAX, blocks: [matched.into(); 3] };
+    let limits: [u16x8; 3] = bytemuck::cast([limit; 2]);
+    let cut = |pair: [Overlap; 2]| -> [Overlap; 2] {
+        let lanes: [u16x8; 3] = bytemuck::cast(pair);
+        bytemuck::cast([0, 1, 2].map(|at| lanes[at] - lanes[at].saturating_sub(limits[at])))
+    };
+    let ((to_pairs, to_last), (pairs, last)) = (rows.as_chunks_mut(), holders.as_chunks());
+    to_pairs.iter_mut().zip(pairs).for_each(|(to, &pair)| *to = cut(pair));
+    to_last.iter_mut().zip(last).for_each(|(to, &row)| *to = cut([row; 2])[0]);
 }
 
 /// Carries on the rows that reach `depth` through a run. Returns whether any gets to the end of its match.
