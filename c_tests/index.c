@@ -17,7 +17,8 @@ static void keep(void *user, const uint8_t *bytes, size_t size) {
 }
 
 static kvloft_prompt blocks(size_t first, size_t count) {
-    return (kvloft_prompt){.struct_size = sizeof(kvloft_prompt), .tokens = TOKENS + 4 * first, .n_tokens = 4 * count};
+    return (kvloft_prompt){
+        .struct_size = sizeof(kvloft_prompt), .tokens = TOKENS + 4 * first, .n_tokens = 4 * count};
 }
 
 static kvloft_index *open_index(const kvloft_filter *filter, const message *dump) {
@@ -68,7 +69,8 @@ static void hashes_are_dynamos(void) {
     FAILS(kvloft_routing_hashes(&prompt, 4, NULL, chain, 2, &count), INVALID, "block order");
     prompt.hashes = hashes, prompt.n_hashes = 2;
     FAILS(kvloft_routing_hashes(&prompt, 4, NULL, chain, 2, &count), INVALID, "ready hashes");
-    OK(kvloft_routing_media_hash("00000000000000ff000000000000000000000000000000000000000000000001", &media_hash));
+    OK(kvloft_routing_media_hash("00000000000000ff000000000000000000000000000000000000000000000001",
+                                 &media_hash));
     CHECK(media_hash == 255);
 }
 
@@ -108,17 +110,22 @@ static void holes_and_tiers_are_exact(void) {
 
 static void batches_keep_their_order_through_a_dump(void) {
     // [0, [["BlockStored", [-1], nil, [1, 2, 3, 4], 4], ["BlockStored", [2], 9, [5, 6, 7, 8], 4]]]
-    static const uint8_t batch[] = "\x92\x00\x92\x95\xab" "BlockStored\x91\xff\xc0\x94\x01\x02\x03\x04\x04"
-                                   "\x95\xab" "BlockStored\x91\x02\x09\x94\x05\x06\x07\x08\x04";
+    static const uint8_t batch[] =
+        "\x92\x00\x92\x95\xab"
+        "BlockStored\x91\xff\xc0\x94\x01\x02\x03\x04\x04"
+        "\x95\xab"
+        "BlockStored\x91\x02\x09\x94\x05\x06\x07\x08\x04";
     const size_t size = sizeof batch - 1;
     kvloft_index *index = open_index(NULL, NULL);
     kvloft_batch_report report = {.struct_size = sizeof report};
     OK(kvloft_index_apply(index, FIRST, KVLOFT_BATCH_NUMBERED, 6, batch, size, &report));
     CHECK(report.outcome == KVLOFT_OUTCOME_GAP && report.next_sequence == 0 && held(index, FIRST) == 0);
     OK(kvloft_index_apply(index, FIRST, KVLOFT_BATCH_RESTART, 6, batch, size, &report));
-    CHECK(report.outcome == KVLOFT_OUTCOME_APPLIED && report.applied_events == 1 && report.rejected_events == 1);
+    CHECK(report.outcome == KVLOFT_OUTCOME_APPLIED && report.applied_events == 1 &&
+          report.rejected_events == 1);
     CHECK(strcmp(report.first_rejection, "event 1: the parent 0x9 is unknown") == 0);
-    FAILS(kvloft_index_apply(index, FIRST, KVLOFT_BATCH_NUMBERED, 7, batch, size - 1, &report), INVALID, "ends early");
+    FAILS(kvloft_index_apply(index, FIRST, KVLOFT_BATCH_NUMBERED, 7, batch, size - 1, &report), INVALID,
+          "ends early");
 
     message dump;
     OK(kvloft_index_dump(index, keep, &dump));
@@ -134,7 +141,8 @@ static void overlap_is_weighed_against_load(void) {
     kvloft_index *index = open_index(NULL, NULL);
     store(index, SECOND, KVLOFT_INDEX_DEVICE, 0, 2);
     kvloft_prompt prompt = blocks(0, 3);
-    kvloft_candidate candidates[] = {{.worker_id = FIRST.id}, {.worker_id = SECOND.id, .rank = SECOND.rank, .decode_blocks = 1}};
+    kvloft_candidate candidates[] = {{.worker_id = FIRST.id},
+                                     {.worker_id = SECOND.id, .rank = SECOND.rank, .decode_blocks = 1}};
     kvloft_choice choice = {.struct_size = sizeof choice};
     OK(kvloft_index_route(index, &prompt, candidates, 2, sizeof *candidates, NULL, &choice));
     CHECK(choice.candidate == 1 && choice.cost == 2 && choice.overlap.device_blocks == 2);
@@ -144,7 +152,8 @@ static void overlap_is_weighed_against_load(void) {
     OK(kvloft_select_worker(&overlap, 1, 12, 4, candidates, 2, sizeof *candidates, &selection, &choice));
     CHECK(choice.candidate == 0 && choice.cost == 3);
     selection.temperature = -2;
-    FAILS(kvloft_index_route(index, &prompt, candidates, 2, sizeof *candidates, &selection, &choice), INVALID, "temperature");
+    FAILS(kvloft_index_route(index, &prompt, candidates, 2, sizeof *candidates, &selection, &choice), INVALID,
+          "temperature");
     FAILS(kvloft_index_route(index, &prompt, NULL, 0, 0, NULL, &choice), INVALID, "no candidate");
     OK(kvloft_index_close(index));
 }

@@ -24,7 +24,8 @@ void prompts_hash_as_dynamos_do() {
     CHECK(Prompt(kTokens).lora("adapter-a").hashes(4)[1] == 5698110331184095209u);
     CHECK(Prompt(kTokens).salt("tenant-a").chain_hashes(4)[1] == 1076233986426276607u);
     CHECK(Prompt(kTokens).eagle().hashes(4)[0] == 1914873892905420881u);
-    const kvloft_block_media media[] = {{0, kvloft::media_hash("0000000000000009" + std::string(48, 'f'))}, {0, 7}};
+    const kvloft_block_media media[] = {{0, kvloft::media_hash("0000000000000009" + std::string(48, 'f'))},
+                                        {0, 7}};
     CHECK(Prompt(kTokens).media(media).hashes(4)[0] == 1313351638621215252u);
     CHECK(throws(KVLOFT_ERROR_INVALID, [] { Prompt(kTokens).salt(std::string("a\0b", 3)).hashes(4); }));
 }
@@ -33,7 +34,8 @@ void an_index_routes_and_reloads() {
     auto options = kvloft::IndexOptions(4).count_copies().max_bytes(8 * MIB);
     auto index = kvloft::Index::open(options);
     auto hashes = kvloft::Prompt(kTokens).hashes(4);
-    for (uint64_t id = 0; id < 100; id++) index.insert(id, std::nullopt, kIds, kvloft::Prompt::of_hashes(hashes));
+    for (uint64_t id = 0; id < 100; id++)
+        index.insert(id, std::nullopt, kIds, kvloft::Prompt::of_hashes(hashes));
     index.insert(7, std::nullopt, kIds, kvloft::Tokens(kTokens.data(), 8));
     for (uint64_t id = 0; id < 100; id++) index.remove(id, {&kIds[1], 1});
     index.clear(0);

@@ -40,14 +40,17 @@ public:
 private:
     explicit Filter(kvloft_filter *filter) noexcept : filter_(filter) {}
     std::vector<uint8_t> publish(uint32_t kind) const {
-        return detail::collect([&](auto sink, void *user) { return kvloft_filter_publish(get(), kind, sink, user); });
+        return detail::collect(
+            [&](auto sink, void *user) { return kvloft_filter_publish(get(), kind, sink, user); });
     }
 
     detail::Owned<kvloft_filter, kvloft_filter_close> filter_;
 };
 
 struct LaneMatches : kvloft_lane_matches {
-    bool is_online(uint32_t lane) const noexcept { return lane < KVLOFT_REPLICA_LANES && (online >> lane & 1); }
+    bool is_online(uint32_t lane) const noexcept {
+        return lane < KVLOFT_REPLICA_LANES && (online >> lane & 1);
+    }
 };
 
 class Replica {

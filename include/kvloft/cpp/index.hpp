@@ -17,11 +17,16 @@ using Candidate = kvloft_candidate;
 using Choice = kvloft_choice;
 using BatchReport = kvloft_batch_report;
 
-enum class IndexTier : uint32_t { device = KVLOFT_INDEX_DEVICE, host = KVLOFT_INDEX_HOST, disk = KVLOFT_INDEX_DISK };
+enum class IndexTier : uint32_t {
+    device = KVLOFT_INDEX_DEVICE,
+    host = KVLOFT_INDEX_HOST,
+    disk = KVLOFT_INDEX_DISK
+};
 
 // A field of 0 is its default, and KVLOFT_WEIGHT_NONE turns a weight off.
 struct Selection : kvloft_selection {
-    explicit Selection(uint64_t request_seed = 0) noexcept : kvloft_selection(detail::sized<kvloft_selection>()) {
+    explicit Selection(uint64_t request_seed = 0) noexcept
+        : kvloft_selection(detail::sized<kvloft_selection>()) {
         seed = request_seed;
     }
 };
@@ -62,8 +67,8 @@ public:
     void insert(Worker worker, std::optional<uint64_t> parent, Span<const uint64_t> ids, const Prompt &blocks,
                 IndexTier tier = IndexTier::device) const {
         auto raw = blocks.raw();
-        check(kvloft_index_insert(get(), worker, static_cast<uint32_t>(tier), parent ? &*parent : nullptr, ids.data(),
-                                  ids.size(), &raw));
+        check(kvloft_index_insert(get(), worker, static_cast<uint32_t>(tier), parent ? &*parent : nullptr,
+                                  ids.data(), ids.size(), &raw));
     }
     void remove(Worker worker, Span<const uint64_t> ids, IndexTier tier = IndexTier::device) const {
         check(kvloft_index_remove(get(), worker, static_cast<uint32_t>(tier), ids.data(), ids.size()));
@@ -106,11 +111,12 @@ public:
         return overlaps;
     }
 
-    Choice route(const Prompt &prompt, Span<const Candidate> candidates, const Selection &selection = Selection()) const {
+    Choice route(const Prompt &prompt, Span<const Candidate> candidates,
+                 const Selection &selection = Selection()) const {
         auto raw = prompt.raw();
         auto choice = detail::sized<Choice>();
-        check(kvloft_index_route(get(), &raw, candidates.data(), candidates.size(), sizeof(Candidate), &selection,
-                                 &choice));
+        check(kvloft_index_route(get(), &raw, candidates.data(), candidates.size(), sizeof(Candidate),
+                                 &selection, &choice));
         return choice;
     }
 
@@ -142,8 +148,8 @@ private:
 inline Choice select_worker(Span<const Overlap> overlaps, size_t prompt_tokens, uint32_t block_tokens,
                             Span<const Candidate> candidates, const Selection &selection = Selection()) {
     auto choice = detail::sized<Choice>();
-    check(kvloft_select_worker(overlaps.data(), overlaps.size(), prompt_tokens, block_tokens, candidates.data(),
-                               candidates.size(), sizeof(Candidate), &selection, &choice));
+    check(kvloft_select_worker(overlaps.data(), overlaps.size(), prompt_tokens, block_tokens,
+                               candidates.data(), candidates.size(), sizeof(Candidate), &selection, &choice));
     return choice;
 }
 
