@@ -18,7 +18,9 @@ macro_rules! list {
 }
 
 macro_rules! map {
-    ($($name:ident: $value:expr),* $(,)?) => { Value::Map(vec![$((stringify!($name).into(), Value::from($value))),*]) };
+    ($($name:ident: $value:expr),* $(,)?) => {
+        Value::Map(vec![$((stringify!($name).into(), Value::from($value))),*])
+    };
 }
 
 fn tokens(blocks: std::ops::Range<usize>) -> Value {
