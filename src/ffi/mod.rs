@@ -38,3 +38,13 @@ mod view;
 mod nixl;
 
 mod transfer;
+
+mod routing;
+
+mod filter;
+
+mod replica;
+
+mod index;
+
+mod selection;

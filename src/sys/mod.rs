@@ -10,3 +10,4 @@ pub mod map;
 pub mod mooncake;
 pub mod net;
 pub mod thread;
+pub mod words;
