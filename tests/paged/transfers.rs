@@ -98,7 +98,7 @@ fn a_save_writes_only_what_is_missing_and_stops_where_room_ends() {
         assert_eq!(save(&fixture, &source, &[], 0, 0), (0, 0));
 
         let small = Fixture::new(true, "2MiB", 1);
-        let fit = small.cache.store().capacity() as usize / PAGE_BYTES;
+        let fit = small.cache.store().capacity().unwrap() as usize / PAGE_BYTES;
         assert!((1..6).contains(&fit));
         assert_eq!(save(&small, &source, &PAGES, 0, 0), (fit, fit));
         assert_eq!(matched(&small), fit);
@@ -123,7 +123,7 @@ fn shards_are_stored_apart_and_mla_ranks_share_one() {
     let shared = Fixture::new(true, "8MiB", 1);
     assert_eq!(save(&shared, &ranks[0], &PAGES, 0, 0), (6, 6));
     assert_eq!(save(&shared, &engine("L|KBNGHD", 0.0, 1), &PAGES, 0, 0), (6, 0));
-    assert_eq!(shared.cache.store().list().count(), 6);
+    assert_eq!(shared.cache.store().list(0, &shared.cache.store().control(None)).unwrap().len(), 6);
 }
 
 #[test]
