@@ -14,7 +14,7 @@ pub mod index;
 pub mod key;
 pub mod memory;
 pub mod op;
-mod policy;
+pub mod policy;
 pub mod store;
 #[allow(unsafe_code)]
 mod sys;

@@ -1,20 +1,149 @@
 //! What to evict, as functions over plain data.
+//!
+//! An entry has a *level*, which rises with its uses and is remembered for a while after its eviction.
+//! The entry with the least `last use + its level's bonus` goes first, and the bonuses are learnt from
+//! the traffic. Within one level and priority the order is that of last use, so a list for each will do:
+//! evict the head with the lowest rank. Keeping a parent until its children are gone is the caller's job.
+//!
+//! Time is any count that never goes back; only ratios of ages matter. A count of the blocks stored and
+//! used so far serves best, since it neither stands still under load nor runs on while idle.
 
-/// The unit of the policy's clock, in nanoseconds. Ticks since 1970 fit in 56 bits until the year 2116.
+mod history;
+mod tuner;
+
+use std::{fmt, str::FromStr, sync::atomic::AtomicU64};
+
+use history::History;
+pub use tuner::Tuner;
+
+use crate::{Error, error::error};
+
+/// The unit of the local tier's clock, in nanoseconds. Ticks since 1970 fit in 56 bits until the year 2116.
 pub const TICK_NANOS: u64 = 64;
 
+/// Every level is below this.
+pub const LEVELS: usize = 6;
+/// The level of a new entry that ended its chain, which the next request may not share.
+const NEW_TAIL: u8 = 0;
+const NEW: u8 = 1;
+
 const TIME_BITS: u32 = 56;
+
+/// How to choose what to evict.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Policy {
+    /// Least recently used, but what has been reused stays longer, as far as that is seen to pay.
+    #[default]
+    Adaptive,
+    /// Least recently used.
+    Lru,
+}
+
+impl Policy {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Adaptive => "adaptive",
+            Self::Lru => "lru",
+        }
+    }
+
+    /// How many words of history suit a cache of this many entries.
+    pub fn history_words(self, entries: usize) -> usize {
+        match self {
+            Self::Adaptive => entries.saturating_mul(4),
+            Self::Lru => 0,
+        }
+    }
+}
+
+impl fmt::Display for Policy {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(self.name())
+    }
+}
+
+impl FromStr for Policy {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        let known = [Self::Adaptive, Self::Lru].into_iter().find(|policy| policy.name() == name);
+        known.ok_or_else(|| error!(Invalid, "the policy must be adaptive or lru"))
+    }
+}
 
 /// What is known of an entry's use.
 #[derive(Clone, Copy, Debug)]
 pub struct Usage {
-    /// In ticks.
     pub last_use: u64,
+    /// As `admit` or `reuse` last gave it.
+    pub level: u8,
     pub priority: i8,
 }
 
-/// The lowest rank goes first: by priority, then least recently used. A use never lowers a rank.
-pub fn rank(usage: Usage) -> u64 {
-    let class = (i64::from(usage.priority) - i64::from(i8::MIN)) as u64;
-    class << TIME_BITS | usage.last_use.min((1 << TIME_BITS) - 1)
+impl Usage {
+    fn level(self) -> usize {
+        usize::from(self.level).min(LEVELS - 1)
+    }
+
+    fn next_level(self) -> u8 {
+        (self.level().max(NEW.into()) + 1).min(LEVELS - 1) as u8
+    }
+}
+
+/// A policy and its state, borrowed for a call or a batch. The state starts as zeros, and any bytes are
+/// valid. Calls may race, which loses counts and nothing else.
+#[derive(Clone, Copy)]
+pub struct Ranker<'a> {
+    pub policy: Policy,
+    pub tuner: &'a Tuner,
+    /// Of any length. It may be swapped for a blank one of another length.
+    pub history: &'a [AtomicU64],
+}
+
+impl Ranker<'_> {
+    /// The level of an entry that is being stored. `key` is a well-mixed hash of its name, and `is_tail`
+    /// says that it is known to be the last of its sequence for now.
+    #[inline]
+    pub fn admit(self, key: u64, is_tail: bool, now: u64) -> u8 {
+        if self.policy == Policy::Lru {
+            return NEW;
+        }
+        if let Some(before) = History(self.history).take(key, now) {
+            return self.reuse(before, now);
+        }
+        let level = if is_tail { NEW_TAIL } else { NEW };
+        self.tuner.count_start(level.into());
+        level
+    }
+
+    /// The level of an entry after a request used it. Call it once for each request, with the usage from
+    /// before, and then set the last use. To refresh an entry within a request, only set the last use.
+    #[inline]
+    pub fn reuse(self, usage: Usage, now: u64) -> u8 {
+        if self.policy == Policy::Lru {
+            return NEW;
+        }
+        let level = usage.next_level();
+        self.tuner.count_reuse(usage.level(), now.saturating_sub(usage.last_use));
+        self.tuner.count_start(level.into());
+        level
+    }
+
+    /// Notes an eviction for want of room, not a purge, from a cache that holds `entries`.
+    #[inline]
+    pub fn evict(self, key: u64, usage: Usage, now: u64, entries: usize) {
+        if self.policy == Policy::Adaptive {
+            History(self.history).insert(key, usage, now);
+            self.tuner.count_eviction(usage.level(), now.saturating_sub(usage.last_use), now, entries);
+        }
+    }
+
+    /// The lowest rank goes first, and priority comes before all else. A use never lowers a rank, but
+    /// `evict` may move the ranks of a whole level either way.
+    #[inline]
+    pub fn rank(self, usage: Usage) -> u64 {
+        let bonus = if self.policy == Policy::Lru { 0 } else { self.tuner.bonus(usage.level()) };
+        let class = (i64::from(usage.priority) - i64::from(i8::MIN)) as u64;
+        class << TIME_BITS | usage.last_use.saturating_add(bonus).min((1 << TIME_BITS) - 1)
+    }
 }

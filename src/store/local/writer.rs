@@ -18,7 +18,7 @@ use super::{
     slot::Slot,
     table::Table,
 };
-use crate::policy::{self, Usage};
+use crate::policy::{Policy, Ranker, Tuner, Usage};
 
 /// Evicting walks a whole group, so its size is bounded.
 pub const MAX_GROUP: usize = 1024;
@@ -58,7 +58,8 @@ impl<'a> Writer<'a> {
             last_use = self.ledger.clock;
             entry.last_use.store(last_use, Relaxed);
         }
-        policy::rank(Usage { last_use, priority: record.priority() })
+        let ranker = Ranker { policy: Policy::Lru, tuner: &Tuner::default(), history: &[] };
+        ranker.rank(Usage { last_use, level: 0, priority: record.priority() })
     }
 
     pub fn enqueue_found(&mut self, found: &Found) -> Sound<()> {
