@@ -8,6 +8,7 @@
 //! Time is any count that never goes back; only ratios of ages matter. A count of the blocks stored and
 //! used so far serves best, since it neither stands still under load nor runs on while idle.
 
+mod forecast;
 mod history;
 mod tuner;
 
@@ -85,8 +86,8 @@ impl Usage {
         usize::from(self.level).min(LEVELS - 1)
     }
 
-    fn next_level(self) -> u8 {
-        (self.level().max(NEW.into()) + 1).min(LEVELS - 1) as u8
+    fn age(self, now: u64) -> u64 {
+        now.saturating_sub(self.last_use)
     }
 }
 
@@ -109,10 +110,10 @@ impl Ranker<'_> {
             return NEW;
         }
         if let Some(before) = History(self.history).take(key, now) {
-            return self.reuse(before, now);
+            return self.promote(before, now, false);
         }
         let level = if is_tail { NEW_TAIL } else { NEW };
-        self.tuner.count_start(level.into());
+        self.tuner.count_use(level.into(), now);
         level
     }
 
@@ -120,21 +121,24 @@ impl Ranker<'_> {
     /// before, and then set the last use. To refresh an entry within a request, only set the last use.
     #[inline]
     pub fn reuse(self, usage: Usage, now: u64) -> u8 {
-        if self.policy == Policy::Lru {
-            return NEW;
-        }
-        let level = usage.next_level();
-        self.tuner.count_reuse(usage.level(), now.saturating_sub(usage.last_use));
-        self.tuner.count_start(level.into());
-        level
+        if self.policy == Policy::Lru { NEW } else { self.promote(usage, now, true) }
+    }
+
+    #[inline]
+    fn promote(self, usage: Usage, now: u64, is_hit: bool) -> u8 {
+        let age = usage.age(now);
+        let level = (usage.level().max(NEW.into()) + usize::from(!self.tuner.is_late(age))).min(LEVELS - 1);
+        self.tuner.count_reuse(usage.level(), age, is_hit);
+        self.tuner.count_use(level, now);
+        level as u8
     }
 
     /// Notes an eviction for want of room, not a purge, from a cache that holds `entries`.
     #[inline]
     pub fn evict(self, key: u64, usage: Usage, now: u64, entries: usize) {
         if self.policy == Policy::Adaptive {
-            History(self.history).insert(key, usage, now);
-            self.tuner.count_eviction(usage.level(), now.saturating_sub(usage.last_use), now, entries);
+            History(self.history).insert(key, usage, now, self.tuner);
+            self.tuner.count_eviction(usage.level(), usage.age(now), now, entries);
         }
     }
 
