@@ -94,28 +94,40 @@
 // The block was there already, and the first writer's bytes stay.
 #define KVLOFT_PUBLISH_DUPLICATE 2
 
-// There is no room for it, or the disk has taken its bytes for the day.
+// There is no room for it, or the disk has taken its bytes for the day. Pages are also refused when the
+// block before them is not resident, or was purged.
 #define KVLOFT_PUBLISH_REFUSED 3
 
 // Write the bytes into the reservation, and commit it.
 #define KVLOFT_PUBLISH_RESERVED 4
 
+// Only say what would be freed, and change nothing.
+#define KVLOFT_EVICT_DRY_RUN 1
+
+// Change nothing unless the target can be met.
+#define KVLOFT_EVICT_ALL_OR_NOTHING 2
+
 #define KVLOFT_EVICT_DONE 1
 
 #define KVLOFT_EVICT_MISSING 2
 
-// A lease, borrow or reservation holds it, so nothing was evicted.
+// A lease, sequence, transfer, borrow or reservation holds the key's block, so nothing was evicted.
 #define KVLOFT_EVICT_PINNED 3
 
-// The match has every whole block before the last token.
+// The target cannot be met within the limits.
+#define KVLOFT_EVICT_SHORT 4
+
+// The match has every whole block before the last token, or up to `max_tokens`.
 #define KVLOFT_STOP_COMPLETE 1
 
 #define KVLOFT_STOP_MISSING 2
 
 #define KVLOFT_STOP_DEADLINE 3
 
-// A tier of a stack could not be asked. If it is the only tier, the call fails instead.
+// A tier of a stack could not be asked. If nothing else could serve, the call fails instead.
 #define KVLOFT_STOP_TIER_DOWN 4
+
+#define KVLOFT_MAX_TIERS 8
 
 #define KVLOFT_ELEMENT_BYTES 0
 
@@ -154,6 +166,33 @@
 #define KVLOFT_NIXL_VRAM 1
 
 #define KVLOFT_NIXL_FILE 4
+
+// Blocks reach the store only when the engine saves them.
+#define KVLOFT_OFFLOAD_NONE 0
+
+// Each publish is saved behind the call. `kvloft_store_flush` waits for that.
+#define KVLOFT_OFFLOAD_WRITE_THROUGH 1
+
+// An eviction saves the blocks before it returns their pages.
+#define KVLOFT_OFFLOAD_WRITE_BACK 2
+
+// What has been reused stays longer, as far as that is seen to pay.
+#define KVLOFT_POLICY_ADAPTIVE 0
+
+#define KVLOFT_POLICY_LRU 1
+
+// Keep events until `kvloft_cache_take_events`. With 64 MiB of them waiting, a publish is
+// `KVLOFT_ERROR_BUSY`.
+#define KVLOFT_RESIDENT_EVENTS 1
+
+// For `kvloft_index_insert`.
+#define KVLOFT_EVENT_STORED 1
+
+// For `kvloft_index_remove`.
+#define KVLOFT_EVENT_REMOVED 2
+
+// For `kvloft_index_clear`. A cache's first event is this one.
+#define KVLOFT_EVENT_CLEARED 3
 
 // The engine speculates with EAGLE: each block also covers the first token of the next.
 #define KVLOFT_PROMPT_EAGLE 1
@@ -239,7 +278,7 @@ typedef struct kvloft_replica kvloft_replica;
 // Room for an object that nobody sees until it is committed.
 typedef struct kvloft_reservation kvloft_reservation;
 
-// A request's tokens and their keys.
+// A request's tokens and their keys, and the resident pages that it holds.
 typedef struct kvloft_sequence kvloft_sequence;
 
 // A connection to a store: named bytes outside the engine.
@@ -397,11 +436,35 @@ typedef struct kvloft_space {
   uint32_t version;
 } kvloft_space;
 
+// Makes a cache keep track of the engine's own pages. The engine allocates them, a publish gives them to
+// the cache, and an eviction gives them back.
+typedef struct kvloft_resident_options {
+  uint32_t struct_size;
+  // `KVLOFT_RESIDENT_*`.
+  uint32_t flags;
+  // Needed to offload and to fetch. No page that one of its views or transfers holds is evicted.
+  const struct kvloft_pool *pool;
+  // Page numbers lie below this. The default is the pool's count.
+  uint32_t n_pages;
+  // A `KVLOFT_OFFLOAD_*`.
+  uint32_t offload;
+  // What a block is charged. The default is the pool's size of a page, or 1.
+  uint64_t page_bytes;
+  // A publish displaces other blocks to stay within this. The default is all the pages.
+  uint64_t max_bytes;
+  // What leases may pin together. The default is half of `max_bytes`, or one lease of any size.
+  uint64_t max_leased_bytes;
+  // A `KVLOFT_POLICY_*`.
+  uint32_t policy;
+  // Must be 0.
+  uint32_t reserved;
+} kvloft_resident_options;
+
 typedef struct kvloft_cache_options {
   uint32_t struct_size;
   // The default is 256.
   uint32_t block_tokens;
-  // Required.
+  // It may be NULL for a cache with resident pages.
   const struct kvloft_store *store;
   // The default is one space of blocks.
   const struct kvloft_space *spaces;
@@ -410,9 +473,15 @@ typedef struct kvloft_cache_options {
   uint32_t space_stride;
   // How many parts a tensor-parallel engine stores each block in. The default is 1.
   uint32_t shards;
+  // NULL for a cache that has only its store.
+  const struct kvloft_resident_options *resident;
+  // How long an unused lease lasts. The default is 30 seconds.
+  uint32_t lease_ttl_ms;
+  // Must be 0.
+  uint32_t flags;
 } kvloft_cache_options;
 
-// One block or checkpoint to publish.
+// What to publish: one block or checkpoint as bytes for the store, or a run of blocks as resident pages.
 typedef struct kvloft_publish_request {
   uint32_t struct_size;
   uint32_t timeout_ms;
@@ -432,6 +501,18 @@ typedef struct kvloft_publish_request {
   size_t n_segments;
   // In place of any bytes: asks for a reservation of this size.
   uint64_t reserve_size;
+  // In place of any bytes: `pages[i]` holds block `block + i`, and every write to it has finished.
+  const uint32_t *pages;
+  size_t n_pages;
+  // The engine's own mask for the pages, by which an eviction can choose. The default is 1. A duplicate
+  // gains these classes, and at least this priority.
+  uint64_t classes;
+  // Room for `n_pages`, and may be `pages`: gets the page to use for each block from now on, which for a
+  // duplicate is the resident one. It may be NULL.
+  uint32_t *out_pages;
+  // Room for `n_pages`: gets the pages that the engine must free. Its own copies of the duplicates come
+  // first, and then the pages that were displaced.
+  uint32_t *out_freed;
 } kvloft_publish_request;
 
 typedef struct kvloft_publish_result {
@@ -440,6 +521,14 @@ typedef struct kvloft_publish_result {
   uint32_t outcome;
   // The caller's to end, when the outcome is reserved.
   struct kvloft_reservation *reservation;
+  // Of pages, the leading ones were duplicates, the next were stored, and the rest were refused and stay
+  // the engine's. The outcome is the last page's.
+  size_t n_duplicate;
+  size_t n_stored;
+  size_t n_refused;
+  // How many pages `out_freed` has, and how many of them were displaced.
+  size_t n_freed;
+  size_t n_displaced;
 } kvloft_publish_result;
 
 // Names a block under one identity.
@@ -450,25 +539,42 @@ typedef struct kvloft_key {
   uint8_t block[16];
 } kvloft_key;
 
+// What to evict: a key, or else resident pages up to a target.
 typedef struct kvloft_evict_request {
   uint32_t struct_size;
   uint32_t timeout_ms;
-  // From `kvloft_sequence_key`.
+  // From `kvloft_sequence_key`, or NULL.
   const struct kvloft_key *key;
   uint32_t space;
   uint32_t shard;
   // A `KVLOFT_VARIANT_*`.
   uint32_t variant;
-  // Must be 0.
+  // `KVLOFT_EVICT_DRY_RUN` or `KVLOFT_EVICT_ALL_OR_NOTHING`. They concern resident pages, and a dry run does
+  // not ask the store.
   uint32_t flags;
+  // How much to free. It is rounded up to whole blocks.
+  uint64_t target_bytes;
+  // Unless 0, no more than this is freed.
+  uint64_t max_bytes;
+  // Unless 0, only blocks that have one of these classes are taken.
+  uint64_t classes;
+  // This much of those classes stays resident.
+  uint64_t protected_bytes;
+  // Gets the pages that are the engine's again. No more are freed than it has room for. A dry run may
+  // leave it NULL.
+  uint32_t *out_pages;
+  size_t capacity;
 } kvloft_evict_request;
 
 typedef struct kvloft_evict_result {
   uint32_t struct_size;
-  // A `KVLOFT_EVICT_*`, or 0 if the call failed.
+  // A `KVLOFT_EVICT_DONE`, `_MISSING`, `_PINNED` or `_SHORT`, or 0 if the call failed.
   uint32_t outcome;
+  // What was freed, or what could be if a flag held the eviction back.
   uint64_t objects;
   uint64_t bytes;
+  // How many pages `out_pages` has.
+  size_t n_pages;
 } kvloft_evict_result;
 
 // Anything that changes the weights for a request, such as a LoRA adapter or a control vector.
@@ -499,7 +605,21 @@ typedef struct kvloft_scope {
   // In any order. Each changes the keys from the first block that it touches.
   const struct kvloft_media *media;
   size_t n_media;
+  // What routers call the adapters, in UTF-8, or NULL. It enters events, and never a key.
+  const char *adapter_name;
 } kvloft_scope;
+
+// A chunk of prefill, or decoded tokens.
+typedef struct kvloft_append_request {
+  uint32_t struct_size;
+  // Must be 0.
+  uint32_t flags;
+  const uint32_t *tokens;
+  size_t n_tokens;
+  // They lie within the new tokens. Positions count from the sequence's start.
+  const struct kvloft_media *media;
+  size_t n_media;
+} kvloft_append_request;
 
 typedef struct kvloft_match_request {
   uint32_t struct_size;
@@ -510,9 +630,19 @@ typedef struct kvloft_match_request {
   uint32_t shard;
   // Must be 0.
   uint32_t flags;
+  // The caller has these leading tokens already, so the match goes on from there. It is for a rank, whose
+  // leader has the resident pages.
+  size_t known_tokens;
+  // Unless 0, the match is no longer than this. A rank passes its leader's length.
+  size_t max_tokens;
+  // The lease's time to live. The default is the cache's.
+  uint32_t ttl_ms;
+  // Must be 0.
+  uint32_t reserved;
 } kvloft_match_request;
 
-// A pinned match. It is never 0 and never reused, so a stale one is a harmless `KVLOFT_ERROR_STALE`.
+// A pinned match. It is never 0 and never reused, so a stale one is a harmless `KVLOFT_ERROR_STALE`. One
+// that lies unused for its time to live expires, which unpins its blocks and leaves them cached.
 typedef uint64_t kvloft_lease;
 
 typedef struct kvloft_match_result {
@@ -523,8 +653,12 @@ typedef struct kvloft_match_result {
   size_t n_tokens;
   // From an acquire that found something, and otherwise 0.
   kvloft_lease lease;
-  // The lease's parts: its blocks in order, or its one checkpoint.
+  // The lease's parts in the store: the blocks after the resident ones, or its one checkpoint.
   size_t n_parts;
+  // The leading tokens that are resident or known.
+  size_t resident_tokens;
+  // For each tier, fastest first, how far those go together with that tier and the faster ones.
+  size_t tier_tokens[KVLOFT_MAX_TIERS];
 } kvloft_match_result;
 
 // `count` places, `stride` bytes apart.
@@ -660,6 +794,39 @@ typedef struct kvloft_copy_request {
   void *after_event;
 } kvloft_copy_request;
 
+typedef struct kvloft_fetch_request {
+  uint32_t struct_size;
+  uint32_t timeout_ms;
+  kvloft_lease lease;
+  // Free pages of the cache's pool. `pages[i]` is offered for the lease's part `i`.
+  const uint32_t *pages;
+  size_t n_pages;
+  // Room for `n_pages`: gets the pages that the engine must free, as for a publish.
+  uint32_t *out_freed;
+  // As for a publish.
+  uint64_t classes;
+  int32_t priority;
+  // Must be 0.
+  uint32_t flags;
+  // As for a load.
+  void *after_event;
+} kvloft_fetch_request;
+
+// A block that several sequences or leases share counts once.
+typedef struct kvloft_cache_usage {
+  uint32_t struct_size;
+  uint32_t live_leases;
+  uint64_t expired_leases;
+  // Of all the pages that are the cache's.
+  uint64_t resident_bytes;
+  // Of those, what sequences and leases hold.
+  uint64_t pinned_bytes;
+  // Of those, what counts against the leases' budget.
+  uint64_t leased_bytes;
+  // Of the resident bytes, what a purge took and no eviction has yet returned.
+  uint64_t purged_bytes;
+} kvloft_cache_usage;
+
 // Says that an image or another object touches a block.
 typedef struct kvloft_block_media {
   // Counted from the first block of the tokens.
@@ -687,6 +854,25 @@ typedef struct kvloft_prompt {
   size_t n_media;
 } kvloft_prompt;
 
+// A change to the resident blocks, in the form that the index takes.
+typedef struct kvloft_event {
+  uint32_t struct_size;
+  // A `KVLOFT_EVENT_*`.
+  uint32_t kind;
+  // NULL where stored blocks start a prompt.
+  const uint64_t *parent;
+  const uint64_t *ids;
+  size_t n_ids;
+  // The routing hashes of stored blocks.
+  const struct kvloft_prompt *blocks;
+} kvloft_event;
+
+// Takes an event, which lasts for the call. It runs on the calling thread and must not throw.
+typedef void (*kvloft_event_fn)(void *user, const struct kvloft_event *event);
+
+// Takes a whole message, whose bytes last for the call. It runs on the calling thread and must not throw.
+typedef void (*kvloft_bytes_fn)(void *user, const uint8_t *bytes, size_t size);
+
 typedef struct kvloft_filter_options {
   uint32_t struct_size;
   // How many fingerprints an insert may move before it gives up: at most 4096, and 0 means 500.
@@ -696,9 +882,6 @@ typedef struct kvloft_filter_options {
   // Its replicas need the same. 0 means Dynamo's.
   uint64_t seed;
 } kvloft_filter_options;
-
-// Takes a whole message, whose bytes last for the call. It runs on the calling thread and must not throw.
-typedef void (*kvloft_bytes_fn)(void *user, const uint8_t *bytes, size_t size);
 
 typedef struct kvloft_lane_matches {
   uint32_t struct_size;
@@ -975,7 +1158,8 @@ kvloft_status kvloft_store_batch_put(const struct kvloft_store *store,
 
 // Removes objects for good, slowest tier first, and gives the most that one tier held; `out_count` may be
 // NULL. It fails, naming the tier, if one cannot be reached. What is borrowed stays readable for its
-// borrower. The bytes are not overwritten until their room is used again.
+// borrower. The bytes are not overwritten until their room is used again. It also takes the resident
+// blocks of the caches that were opened on this handle, as `kvloft_cache_purge` does.
 //
 // Threads: any. Keeps no pointer.
 kvloft_status kvloft_store_purge(const struct kvloft_store *store,
@@ -1083,7 +1267,8 @@ kvloft_status kvloft_digest_loaded_binary(const struct kvloft_store *store,
 // Opens a cache. The identity, in any order, must name all that decides the state's bytes: a digest of the
 // weights, the engine's build, KV types, RoPE, pipeline stage. It is the only guard against a wrong model.
 //
-// Threads: any. Keeps the store open, and no pointer. End `*out_cache` with `kvloft_cache_close`.
+// Threads: any. Keeps the store and the pool alive, and no pointer. End `*out_cache` with
+// `kvloft_cache_close`.
 kvloft_status kvloft_cache_open(const struct kvloft_field *identity,
                                 size_t n_fields,
                                 const struct kvloft_cache_options *options,
@@ -1101,20 +1286,28 @@ kvloft_status kvloft_cache_identity(const struct kvloft_cache *cache, uint8_t *o
 
 // Stores one block or checkpoint, unless it is there. Publish a chain's head first.
 //
+// With `pages`, it makes blocks resident, and displaces others of no higher priority if the cache is at its
+// budget. The cache owns the pages that it stores, and the sequence holds every block that was not refused.
+// That is done in the call, so `out_op` must be NULL.
+//
 // Threads: any. Borrows the bytes and `out_result` until it returns, or until `*out_op` has retired.
 kvloft_status kvloft_cache_publish(const struct kvloft_cache *cache,
                                    const struct kvloft_publish_request *request,
                                    struct kvloft_publish_result *out_result,
                                    struct kvloft_op **out_op);
 
-// Removes an object, and with it the block's other shards.
+// Frees resident pages: purged ones first, whatever the target, and then by the policy, tails before heads.
+// It takes nothing that is pinned or being copied. With write-back, it saves them before it returns.
 //
-// Threads: any. Keeps no pointer.
+// With a key, it removes that block: from the resident pages with all the blocks behind it, and then from
+// the store with its other shards. The counts are the resident pages' if it was resident.
+//
+// Threads: any. Keeps no pointer. The pages in `out_pages` are the engine's.
 kvloft_status kvloft_cache_evict(const struct kvloft_cache *cache,
                                  const struct kvloft_evict_request *request,
                                  struct kvloft_evict_result *out_result);
 
-// Makes a sequence of `tokens`. `scope` may be NULL.
+// Makes a sequence of `tokens`. `scope` may be NULL. Keys are derived when they are first needed.
 //
 // Threads: any. Keeps no pointer. End `*out_sequence` with `kvloft_sequence_free`.
 kvloft_status kvloft_sequence_new(const struct kvloft_cache *cache,
@@ -1130,7 +1323,34 @@ kvloft_status kvloft_sequence_key(const struct kvloft_sequence *sequence,
                                   size_t block,
                                   struct kvloft_key *out_key);
 
-// Frees a sequence. Its leases and operations stay valid.
+// Adds tokens at the end. Operations in flight keep the tokens that they began with.
+//
+// Threads: any, as the handle's only user. Keeps no pointer.
+kvloft_status kvloft_sequence_append(struct kvloft_sequence *sequence,
+                                     const struct kvloft_append_request *request);
+
+// Makes a sequence with the same tokens, which holds the same resident pages. Pages that were not published
+// are the engine's to copy.
+//
+// Threads: any, several at once. Keeps no pointer. End `*out_fork` with `kvloft_sequence_free`.
+kvloft_status kvloft_sequence_fork(const struct kvloft_sequence *sequence, struct kvloft_sequence **out_fork);
+
+// Keeps the first `n_tokens`, and lets go of the resident pages of blocks that are no longer whole. To go
+// on from the middle of a resident block, copy its page first.
+//
+// Threads: any, as the handle's only user. Keeps no pointer.
+kvloft_status kvloft_sequence_trim(struct kvloft_sequence *sequence, size_t n_tokens);
+
+// Lists the resident pages that hold the sequence's leading blocks. `*out_count` is their number, and the
+// first `capacity` are written. They are the cache's: read them, and neither write nor free them.
+//
+// Threads: any, several at once. Keeps no pointer.
+kvloft_status kvloft_sequence_pages(const struct kvloft_sequence *sequence,
+                                    uint32_t *out_pages,
+                                    size_t capacity,
+                                    size_t *out_count);
+
+// Frees a sequence, and unpins its resident pages, which stay cached. Its leases and operations stay valid.
 //
 // Threads: any, as the handle's only user. Takes `sequence`.
 kvloft_status kvloft_sequence_free(struct kvloft_sequence *sequence);
@@ -1144,7 +1364,8 @@ kvloft_status kvloft_cache_match(const struct kvloft_cache *cache,
                                  struct kvloft_op **out_op);
 
 // Matches, and pins what it found under a lease. Remote blocks are pulled into the first local tier, or
-// into the lease's own memory.
+// into the lease's own memory. If the resident blocks would pass the leases' budget, it is
+// `KVLOFT_ERROR_BUSY` and nothing is pinned.
 //
 // Threads: any. Borrows `out_result` until it returns, or until `*out_op` has retired. End the lease with
 // `kvloft_lease_release`.
@@ -1167,6 +1388,19 @@ kvloft_status kvloft_lease_borrow(const struct kvloft_cache *cache,
 //
 // Threads: any. The lease stays the caller's.
 kvloft_status kvloft_lease_reject(const struct kvloft_cache *cache, kvloft_lease lease, size_t part);
+
+// Starts the lease's time to live again, as any use of it does. A `ttl_ms` of 0 is the one that it had.
+//
+// Threads: any. The lease stays the caller's.
+kvloft_status kvloft_lease_renew(const struct kvloft_cache *cache, kvloft_lease lease, uint32_t ttl_ms);
+
+// Moves the lease's resident pages, fetched ones included, to a sequence that begins with the same blocks.
+// It holds them, with no time limit, until it is trimmed or freed. A lease of 0 is no error.
+//
+// Threads: any. Ends `lease` if it succeeds. Keeps no pointer.
+kvloft_status kvloft_lease_consume(const struct kvloft_cache *cache,
+                                   kvloft_lease lease,
+                                   const struct kvloft_sequence *sequence);
 
 // Unpins what no borrow holds. A lease of 0 is no error.
 //
@@ -1309,6 +1543,44 @@ kvloft_status kvloft_layers_free(struct kvloft_layers *layers);
 // Threads: any. Holds the sources for reading and the destinations for writing, and borrows the event,
 // until it returns or until `*out_op` has retired. Keeps no other pointer.
 kvloft_status kvloft_pool_copy(const struct kvloft_copy_request *request, struct kvloft_op **out_op);
+
+// Loads a lease's parts into pages, verifies and publishes them, and adds them to the lease. A block that
+// another fetch is loading is waited for and not loaded again: it comes out as a duplicate. The result is
+// filled in whatever the status, and pages that were not loaded count as refused.
+//
+// Threads: any. Holds the pages for writing, and borrows `out_freed`, `out_result` and the event, until it
+// returns or until `*out_op` has retired. The cache owns the pages that it stores.
+kvloft_status kvloft_cache_fetch(const struct kvloft_cache *cache,
+                                 const struct kvloft_fetch_request *request,
+                                 struct kvloft_publish_result *out_result,
+                                 struct kvloft_op **out_op);
+
+// Takes resident blocks by salt, by identity, or all of them with a prefix of "", and leaves the store as
+// it is. `kvloft_store_purge` does this too, for every cache that was opened on its handle. No match finds
+// the blocks again, whoever holds them keeps them, and the next evictions return their pages first.
+// `out_count` may be NULL.
+//
+// Threads: any. Keeps no pointer.
+kvloft_status kvloft_cache_purge(const struct kvloft_cache *cache,
+                                 const struct kvloft_purge_request *request,
+                                 uint64_t *out_count);
+
+// What the cache holds now.
+//
+// Threads: any. Keeps no pointer.
+kvloft_status kvloft_cache_stats(const struct kvloft_cache *cache, struct kvloft_cache_usage *out_usage);
+
+// Takes the events since the last call. `on_event` gets each in order. `on_batch` gets them all as one batch
+// in vLLM's msgpack from the data-parallel `rank`, which holds tokens and salts. One of the two may be
+// NULL, and neither is called if nothing has happened.
+//
+// Threads: any, but one at a time if the order is to be kept. The callbacks may use the cache. Keeps no
+// pointer.
+kvloft_status kvloft_cache_take_events(const struct kvloft_cache *cache,
+                                       uint32_t rank,
+                                       kvloft_event_fn on_event,
+                                       kvloft_bytes_fn on_batch,
+                                       void *user);
 
 // Writes the routing hash of each whole block to `out_hashes`, and its chain hash to `out_chain`. Either
 // may be NULL. `*out_count` is the number of blocks; more than `capacity` is `KVLOFT_ERROR_LIMIT`.

@@ -1,18 +1,15 @@
 //! A pinned match. While the engine imports one part, a helper thread verifies the next.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering::Relaxed},
-};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
 
+use super::{Sequence, resident::Hold, sequence::Content};
 use crate::{
     Result,
     error::error,
     op::Control,
-    store::{Borrow, Pinned, Store},
+    store::{Borrow, Pinned},
 };
 
 /// On a disk each part that is read ahead takes a buffer, so this also bounds a lease's memory.
@@ -32,16 +29,46 @@ struct Part {
     ahead: Arc<Mutex<Ahead>>,
 }
 
-/// The parts of a match: its blocks in order, or its one checkpoint.
+/// The resident blocks that a match begins with. There may be none.
+pub(super) struct ResidentPart {
+    pub content: Arc<Content>,
+    pub hold: Hold,
+    /// The same blocks, and those that a fetch has added.
+    pub fetched: Mutex<Option<Hold>>,
+}
+
+/// A match's resident blocks, and its parts in the store: the blocks after those, or its one checkpoint.
 pub struct Lease {
+    resident: Option<ResidentPart>,
     parts: Vec<Part>,
-    store: Store,
 }
 
 impl Lease {
-    pub(super) fn new(store: Store, pins: Vec<Arc<Pinned>>) -> Self {
+    pub(super) fn new(sequence: &Sequence, hold: Option<Hold>, pins: Vec<Arc<Pinned>>) -> Self {
         let part = |pinned| Part { pinned, ahead: Arc::new(Mutex::new(Ahead::Unasked)) };
-        Self { parts: pins.into_iter().map(part).collect(), store }
+        let resident =
+            |hold| ResidentPart { content: sequence.content.clone(), hold, fetched: Mutex::default() };
+        Self { resident: hold.map(resident), parts: pins.into_iter().map(part).collect() }
+    }
+
+    pub(super) fn resident(&self) -> Result<&ResidentPart> {
+        self.resident.as_ref().ok_or_else(|| error!(Invalid, "the cache was opened without resident pages"))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.parts.is_empty() && self.resident.as_ref().is_none_or(|part| part.hold.blocks == 0)
+    }
+
+    /// Whether a load is reading one of its parts.
+    pub(super) fn is_being_loaded(&self) -> bool {
+        self.parts.iter().any(|part| Arc::strong_count(&part.pinned) > 1)
+    }
+
+    /// The sequence holds the lease's resident pages from now on, fetched ones included.
+    pub fn lend_to(&self, sequence: &Sequence) -> Result<()> {
+        let Some(part) = &self.resident else { return Ok(()) };
+        let fetched = part.fetched.try_lock().ok_or_else(|| error!(Busy, "the lease is being fetched"))?;
+        fetched.as_ref().unwrap_or(&part.hold).lend_to(&sequence.content.chain, &mut sequence.hold.lock())
     }
 
     pub fn parts(&self) -> usize {
@@ -78,9 +105,9 @@ impl Lease {
             _ => return,
         }
         // The job holds no pin of its own, so releasing the lease never waits for the queue.
-        let (pinned, ahead, control) =
-            (Arc::downgrade(&part.pinned), part.ahead.clone(), self.store.control(None));
-        self.store.copier().offer(move || {
+        let (store, pinned) = (part.pinned.store(), Arc::downgrade(&part.pinned));
+        let (ahead, control) = (part.ahead.clone(), store.control(None));
+        store.copier().offer(move || {
             let mut ahead = ahead.lock();
             // A failure is left for the engine's own call to meet and report.
             if matches!(*ahead, Ahead::Asked)
@@ -93,38 +120,13 @@ impl Lease {
 
     /// The engine refused this part's bytes: removes them, so that the block can be published again.
     pub fn reject(&self, index: usize) -> Result<()> {
-        self.part(index)?.pinned.reject(&self.store.control(None))
+        let pinned = self.pinned(index)?;
+        pinned.reject(&pinned.store().control(None))
     }
 }
 
 impl Drop for Part {
     fn drop(&mut self) {
         *self.ahead.lock() = Ahead::Over;
-    }
-}
-
-/// Leases by number, for callers whose handles may be stale.
-#[derive(Default)]
-pub struct Leases(Mutex<FxHashMap<u64, Arc<Lease>>>);
-
-fn stale(id: u64) -> crate::Error {
-    error!(Stale, "lease {id} was released already, or is not this cache's")
-}
-
-impl Leases {
-    pub fn insert(&self, lease: Lease) -> u64 {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
-        let id = NEXT_ID.fetch_add(1, Relaxed);
-        self.0.lock().insert(id, Arc::new(lease));
-        id
-    }
-
-    pub fn get(&self, id: u64) -> Result<Arc<Lease>> {
-        self.0.lock().get(&id).cloned().ok_or_else(|| stale(id))
-    }
-
-    pub fn remove(&self, id: u64) -> Result<()> {
-        let lease = self.0.lock().remove(&id);
-        lease.map(drop).ok_or_else(|| stale(id))
     }
 }

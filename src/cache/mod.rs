@@ -1,25 +1,37 @@
 //! The prefix cache: which leading blocks of a sequence can be resumed, and from which bytes.
 
 mod lease;
+mod leases;
+mod pages;
+mod resident;
 mod search;
 mod sequence;
 mod transfer;
 
+use std::{ops::Range, sync::Arc, time::Duration};
+
 pub use lease::Lease;
-use lease::Leases;
-pub use search::{Match, Stop};
+pub use leases::{LeaseStats, Leases};
+pub use pages::Fetch;
+use pages::Fetches;
+use resident::Resident;
+pub use resident::{
+    Commit, Evict, EvictOutcome, Evicted, Marks, Offload, PageList, Placed, ResidentOptions, ResidentStats,
+};
+pub use search::{Match, Query, Stop};
 pub use sequence::Sequence;
 pub use transfer::{Load, Save, Saved};
 
+pub use crate::policy::Policy;
 use crate::{
     Result,
-    error::ensure,
+    error::{ensure, error},
     key::{
         BlockName, Digest, Identity, IdentityDigest, Key, NameBuf, Scope, Space, SpaceKind, Tenant, Variant,
     },
     memory::Segments,
-    op::Control,
-    store::{Batch, Eviction, Label, Metadata, Outcome, Reservation, Store},
+    op::{Control, Limits, Queue},
+    store::{Batch, Label, Metadata, Outcome, Reservation, Store, StoreOptions},
 };
 
 const MAX_BLOCK_TOKENS: u32 = 1 << 20;
@@ -31,9 +43,37 @@ pub struct CacheOptions {
     pub spaces: Vec<Space>,
     /// How many parts a tensor-parallel engine stores each block in.
     pub shards: u32,
+    /// How long an unused lease lasts.
+    pub lease_ttl: Duration,
+    /// With these, the cache also keeps track of the engine's own pages.
+    pub resident: Option<ResidentOptions>,
 }
 
 impl CacheOptions {
+    /// One process cannot move the other ranks' shards.
+    fn check_unsharded(&self, what: &str) -> Result<()> {
+        ensure!(
+            self.shards == 1,
+            Unsupported,
+            "a cache with shards cannot {what}; each rank saves and loads its own"
+        );
+        Ok(())
+    }
+
+    fn check_resident(&self, has_store: bool) -> Result<()> {
+        let Some(resident) = &self.resident else {
+            ensure!(has_store, Invalid, "the cache has neither a store nor resident pages");
+            return Ok(());
+        };
+        let is_chain = self.spaces.iter().all(|space| space.kind == SpaceKind::Blocks);
+        ensure!(is_chain, Unsupported, "only a space of blocks can have resident pages");
+        if resident.offload != Offload::None {
+            ensure!(has_store && resident.pool.is_some(), Invalid, "offload needs a store and a pool");
+            self.check_unsharded("offload")?;
+        }
+        Ok(())
+    }
+
     pub(crate) fn check_space_count(count: usize) -> Result<()> {
         ensure!(count == 1, Unsupported, "the model has {count} spaces, and this version takes one");
         Ok(())
@@ -42,7 +82,8 @@ impl CacheOptions {
 
 impl Default for CacheOptions {
     fn default() -> Self {
-        Self { block_tokens: 256, spaces: vec![Space::default()], shards: 1 }
+        let (spaces, lease_ttl) = (vec![Space::default()], Duration::from_secs(30));
+        Self { block_tokens: 256, spaces, shards: 1, lease_ttl, resident: None }
     }
 }
 
@@ -52,6 +93,12 @@ pub struct Address {
     pub space: u32,
     pub shard: u32,
     pub variant: Variant,
+}
+
+impl Address {
+    fn is_clean(self) -> bool {
+        self.variant == Variant::Clean
+    }
 }
 
 /// What to publish for a block.
@@ -88,15 +135,19 @@ pub enum Published {
 
 /// Any thread may use a cache.
 pub struct Cache {
-    store: Store,
+    leases: Leases,
+    store: Option<Store>,
+    resident: Option<Arc<Resident>>,
     identity: Digest,
     options: CacheOptions,
-    leases: Leases,
+    fetches: Fetches,
+    /// Runs submitted work where there is no store to do so.
+    queue: Queue,
 }
 
 impl Cache {
-    pub fn open(store: Store, identity: &Identity, options: CacheOptions) -> Result<Self> {
-        let CacheOptions { block_tokens, shards, ref spaces } = options;
+    pub fn open(store: impl Into<Option<Store>>, identity: &Identity, options: CacheOptions) -> Result<Self> {
+        let (store, &CacheOptions { block_tokens, shards, ref spaces, .. }) = (store.into(), &options);
         ensure!(
             (1..=MAX_BLOCK_TOKENS).contains(&block_tokens),
             Limit,
@@ -109,15 +160,32 @@ impl Cache {
         );
         CacheOptions::check_space_count(spaces.len())?;
         let identity = identity.digest(block_tokens, shards, spaces)?;
-        Ok(Self { store, identity, options, leases: Leases::default() })
+        options.check_resident(store.is_some())?;
+        let resident = options.resident.clone().map(|options| Resident::new(options, (&identity).into()));
+        let resident = resident.transpose()?.map(Arc::new);
+        if let (Some(store), Some(resident)) = (&store, &resident) {
+            store.purge_too(Arc::<Resident>::downgrade(resident));
+        }
+        let (leases, queue) = (Leases::new(options.lease_ttl), Queue::new(Limits::default()));
+        Ok(Self { leases, store, resident, identity, options, fetches: Fetches::default(), queue })
     }
 
-    pub(crate) fn leases(&self) -> &Leases {
+    pub fn leases(&self) -> &Leases {
         &self.leases
     }
 
-    pub fn store(&self) -> &Store {
-        &self.store
+    pub fn store(&self) -> Result<&Store> {
+        self.store.as_ref().ok_or_else(|| error!(Invalid, "the cache was opened without a store"))
+    }
+
+    pub(crate) fn queue(&self) -> &Queue {
+        self.store.as_ref().map_or(&self.queue, Store::queue)
+    }
+
+    /// Starts a call's clock. `None` is the store's timeout, or its default.
+    pub fn control(&self, timeout: Option<Duration>) -> Control {
+        let own = || Control::new(timeout.unwrap_or(StoreOptions::TIMEOUT));
+        self.store.as_ref().map_or_else(own, |store| store.control(timeout))
     }
 
     pub fn identity(&self) -> IdentityDigest {
@@ -136,13 +204,25 @@ impl Cache {
         Sequence::new(self.identity, tokens, scope, self.block_tokens())
     }
 
+    /// A sequence with a block for each id of a trace, and one more token, so that all of them can match.
+    pub fn sequence_of_ids(&self, ids: &[u64]) -> Result<Sequence> {
+        ensure!(self.block_tokens() == 2, Invalid, "ids need a cache with blocks of 2 tokens");
+        self.sequence(&[bytemuck::cast_slice(ids), &[0][..]].concat(), &Scope::default())
+    }
+
     pub(crate) fn check_sequence(&self, sequence: &Sequence) -> Result<()> {
         ensure!(
-            sequence.identity == self.identity,
+            sequence.content.identity == self.identity,
             Invalid,
             "the sequence was made by a cache with another identity"
         );
         Ok(())
+    }
+
+    fn check_blocks(&self, sequence: &Sequence, first: usize, count: usize) -> Result<()> {
+        self.check_sequence(sequence)?;
+        let last = count.checked_sub(1).map(|last| first.saturating_add(last));
+        last.map_or(Ok(()), |last| sequence.content.chain.check_block(last))
     }
 
     pub(crate) fn check_address(&self, Address { space, shard, .. }: Address) -> Result<()> {
@@ -158,53 +238,65 @@ impl Cache {
     }
 
     /// A block's name, and its place among the others.
-    fn label(&self, sequence: &Sequence, block: usize, address: Address) -> Label {
-        let (tenant, key) = (sequence.tenant, sequence.keys[block]);
-        let parent = block.checked_sub(1).filter(|_| self.kind(address) == SpaceKind::Blocks);
+    fn label_of(&self, tenant: Tenant, key: Key, parent: Option<Key>, address: Address) -> Label {
+        let parent = parent.filter(|_| self.kind(address) == SpaceKind::Blocks);
         let group = BlockName { tenant, identity: self.identity(), key };
         Label {
             name: self.name(tenant, key, address),
-            parent: parent.map(|parent| self.name(tenant, sequence.keys[parent], address)),
+            parent: parent.map(|parent| self.name(tenant, parent, address)),
             group: (self.options.shards > 1).then(|| group.group(address.variant)),
             priority: 0,
             metadata: Metadata::default(),
         }
     }
 
+    /// The blocks must be whole ones.
+    fn labels(
+        &self,
+        sequence: &Sequence,
+        blocks: Range<usize>,
+        address: Address,
+        priority: i8,
+    ) -> Vec<Label> {
+        let digests = sequence.content.chain.digests(if blocks.is_empty() { 0 } else { blocks.end });
+        let label = |block: usize| {
+            let (key, parent) = (Key::from(&digests[block]), digests[..block].last().map(Key::from));
+            Label { priority, ..self.label_of(sequence.tenant(), key, parent, address) }
+        };
+        blocks.map(label).collect()
+    }
+
     pub(crate) fn check_publish(&self, sequence: &Sequence, request: &Publish<'_>) -> Result<()> {
-        self.check_sequence(sequence)?;
         self.check_address(request.address)?;
         ensure!(request.contents.size() > 0, Invalid, "there are no bytes to publish");
-        sequence.key(request.block).map(drop)
+        self.check_blocks(sequence, request.block, 1)?;
+        self.store().map(drop)
     }
 
     /// Stores one block or checkpoint. Publish a chain head first.
     pub fn publish(&self, sequence: &Sequence, request: Publish<'_>, control: &Control) -> Result<Published> {
         self.check_publish(sequence, &request)?;
         let Publish { block, address, priority, contents } = request;
-        let label = Label { priority, ..self.label(sequence, block, address) };
-        let mut items = [label.item()];
-        let stored = match contents {
-            Contents::Bytes(bytes) => {
-                self.store.skip_stored(&mut items, control);
-                if items[0].outcome == Outcome::Done {
-                    return Ok(Published::Duplicate);
-                }
-                items[0].bytes = bytes;
-                self.store.run(Batch::Put, &mut items, control).map(|()| Published::Stored)?
-            }
-            Contents::Reserve(size) => {
-                items[0].size = size;
-                let room = self.store.reserve(&mut items[0], control)?;
-                room.map_or(Published::Duplicate, |room| Published::Reserved(Box::new(room)))
-            }
-        };
-        Ok(if items[0].outcome == Outcome::Done { stored } else { Published::NoRoom })
+        put(self.store()?, &self.labels(sequence, block..block + 1, address, priority)[0], contents, control)
     }
+}
 
-    /// Removes an object, and with it the block's other shards, unless one is pinned.
-    pub fn evict(&self, tenant: Tenant, key: Key, address: Address, control: &Control) -> Result<Eviction> {
-        self.check_address(address)?;
-        self.store.evict(self.name(tenant, key, address).as_name(), control)
-    }
+fn put(store: &Store, label: &Label, contents: Contents<'_>, control: &Control) -> Result<Published> {
+    let mut items = [label.item()];
+    let stored = match contents {
+        Contents::Bytes(bytes) => {
+            store.skip_stored(&mut items, control);
+            if items[0].outcome == Outcome::Done {
+                return Ok(Published::Duplicate);
+            }
+            items[0].bytes = bytes;
+            store.run(Batch::Put, &mut items, control).map(|()| Published::Stored)?
+        }
+        Contents::Reserve(size) => {
+            items[0].size = size;
+            let room = store.reserve(&mut items[0], control)?;
+            room.map_or(Published::Duplicate, |room| Published::Reserved(Box::new(room)))
+        }
+    };
+    Ok(if items[0].outcome == Outcome::Done { stored } else { Published::NoRoom })
 }

@@ -1,13 +1,14 @@
-//! Matching a sequence against the store, through every tier.
+//! Matching a sequence: against the resident pages, and on from there through every tier of the store.
 
 use std::{ops::Range, sync::Arc};
 
 use super::{Address, Cache, Lease, Sequence};
 use crate::{
     ErrorKind, Result,
+    error::ensure,
     key::SpaceKind,
     op::Control,
-    store::{Item, Label, Outcome},
+    store::{Item, Label, MAX_TIERS, Outcome, Pinned, Store},
 };
 
 /// How many names to ask about at once. A round trip costs as much as hundreds of names.
@@ -17,7 +18,7 @@ const REMOTE_WINDOW: usize = 512;
 /// Why a match is no longer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stop {
-    /// It has every whole block before the last token.
+    /// It has every whole block before the last token, or as many as were asked for.
     Complete,
     Missing,
     Deadline,
@@ -25,120 +26,199 @@ pub enum Stop {
     TierDown,
 }
 
+/// Which part of a sequence to match. A rank takes both bounds from its leader's match.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Query {
+    /// The shard that an acquire pins.
+    pub shard: u32,
+    /// The caller has these leading tokens already, so the store need not.
+    pub known_tokens: usize,
+    pub max_tokens: Option<usize>,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Match {
     pub n_tokens: usize,
     pub stop: Stop,
+    /// The leading tokens that are resident, or that the caller said it has.
+    pub resident_tokens: usize,
+    /// For each tier, how far those go together with that tier and the faster ones.
+    pub tier_tokens: [usize; MAX_TIERS],
 }
 
-impl Cache {
+/// A match in blocks.
+struct Found {
+    by_tier: [usize; MAX_TIERS],
+    stop: Stop,
+}
+
+impl Found {
+    fn new(blocks: usize) -> Self {
+        Self { by_tier: [blocks; MAX_TIERS], stop: Stop::Missing }
+    }
+
+    fn blocks(&self) -> usize {
+        self.by_tier[MAX_TIERS - 1]
+    }
+}
+
+/// Why an item was not found. A failure only shortens a match, unless nothing else could have served.
+fn stop_at(item: &Item<'_>, result: &Result<()>, is_only_tier: bool) -> Result<Stop> {
+    match result.as_ref().err().filter(|_| item.outcome == Outcome::Failed) {
+        None => Ok(Stop::Missing),
+        Some(error) if error.kind() == ErrorKind::Timeout => Ok(Stop::Deadline),
+        Some(error) if error.kind() != ErrorKind::Cancelled && !is_only_tier => Ok(Stop::TierDown),
+        Some(error) => Err(error.clone()),
+    }
+}
+
+/// One call's search of the store.
+struct Search<'a> {
+    cache: &'a Cache,
+    store: &'a Store,
+    sequence: &'a Sequence,
+    control: &'a Control,
+}
+
+impl Search<'_> {
     fn is_chain(&self) -> bool {
-        self.kind(Address::default()) == SpaceKind::Blocks
+        self.cache.kind(Address::default()) == SpaceKind::Blocks
     }
 
-    /// The engine needs one token to compute, because stored state holds no logits.
-    fn usable_blocks(&self, sequence: &Sequence) -> usize {
-        sequence.n_tokens.saturating_sub(1) / self.block_tokens()
+    fn is_only_tier(&self) -> bool {
+        self.store.tiers() == 1 && self.cache.resident.is_none()
     }
 
-    fn found(&self, sequence: &Sequence, blocks: usize, stop: Stop) -> Match {
-        let stop = if blocks == self.usable_blocks(sequence) { Stop::Complete } else { stop };
-        Match { n_tokens: blocks * self.block_tokens(), stop }
-    }
-
-    /// Why an item was not found. A failure only shortens a match, unless no other tier could have served.
-    fn stop_at(&self, item: &Item<'_>, result: &Result<()>) -> Result<Stop> {
-        match result.as_ref().err().filter(|_| item.outcome == Outcome::Failed) {
-            None => Ok(Stop::Missing),
-            Some(error) if error.kind() == ErrorKind::Timeout => Ok(Stop::Deadline),
-            Some(error) if error.kind() != ErrorKind::Cancelled && self.store.tiers() > 1 => {
-                Ok(Stop::TierDown)
-            }
-            Some(error) => Err(error.clone()),
-        }
-    }
-
-    /// For each block, `None` if every shard is there, and otherwise why not.
-    fn gaps(
-        &self,
-        sequence: &Sequence,
-        blocks: Range<usize>,
-        control: &Control,
-    ) -> Result<Vec<Option<Stop>>> {
-        let shards = self.options.shards;
-        let addresses = blocks
-            .flat_map(|block| (0..shards).map(move |shard| (block, Address { shard, ..Address::default() })));
-        let names: Vec<_> = addresses
-            .map(|(block, address)| self.name(sequence.tenant, sequence.keys[block], address))
-            .collect();
+    /// For each block, the slowest tier that its shards need, or why one of them is not there.
+    fn locate(&self, blocks: Range<usize>) -> Result<Vec<std::result::Result<usize, Stop>>> {
+        let (shards, tenant) = (self.cache.options.shards, self.sequence.tenant());
+        let name = |key, shard| self.cache.name(tenant, key, Address { shard, ..Address::default() });
+        let keys = blocks.map(|block| self.sequence.content.chain.key(block));
+        let names: Vec<_> = keys.flat_map(|key| (0..shards).map(move |shard| name(key, shard))).collect();
         let mut items: Vec<_> = names.iter().map(|name| Item::new(name.as_name())).collect();
-        let result = control.check().and_then(|_| self.store.contains(&mut items, control));
-        let gap = |shards: &[Item<'_>]| {
-            shards
-                .iter()
-                .find(|item| item.outcome != Outcome::Done)
-                .map(|item| self.stop_at(item, &result))
-                .transpose()
+        let (tiers, result) = match self.control.check() {
+            Ok(_) => self.store.locate(&mut items, self.control),
+            Err(error) => (vec![0; items.len()], Err(error)),
         };
-        items.chunks(shards as usize).map(gap).collect()
+        let place = |(shards, tiers): (&[Item<'_>], &[usize])| match shards
+            .iter()
+            .find(|item| item.outcome != Outcome::Done)
+        {
+            Some(item) => stop_at(item, &result, self.is_only_tier()).map(Err),
+            None => Ok(Ok(tiers.iter().copied().fold(0, usize::max))),
+        };
+        items.chunks(shards as usize).zip(tiers.chunks(shards as usize)).map(place).collect()
     }
 
-    /// The longest clean prefix of at most `most` blocks. At the deadline it gives what it has.
-    fn search(&self, sequence: &Sequence, most: usize, control: &Control) -> Result<(usize, Stop)> {
-        self.check_sequence(sequence)?;
+    /// The longest clean prefix that ends within `range`. At the deadline it gives what it has.
+    fn longest(&self, range: Range<usize>) -> Result<Found> {
         let names = if self.store.has_remote_tier() { REMOTE_WINDOW } else { LOCAL_WINDOW };
-        let window = names.div_ceil(self.options.shards as usize);
-        let mut windows = (0..most).step_by(window).map(|start| start..most.min(start + window));
+        let window = names.div_ceil(self.cache.options.shards as usize);
+        let mut windows = range.clone().step_by(window).map(|start| start..range.end.min(start + window));
+        let (mut found, mut slowest) = (Found::new(range.start), 0);
         if self.is_chain() {
             for blocks in windows {
-                let mut gaps = blocks.clone().zip(self.gaps(sequence, blocks, control)?);
-                if let Some(first_gap) = gaps.find_map(|(block, gap)| Some((block, gap?))) {
-                    return Ok(first_gap);
+                for (block, place) in blocks.clone().zip(self.locate(blocks)?) {
+                    match place {
+                        Ok(tier) => slowest = slowest.max(tier),
+                        Err(stop) => return Ok(Found { stop, ..found }),
+                    }
+                    found.by_tier[slowest..].fill(block + 1);
                 }
             }
-            return Ok((most, Stop::Missing));
+            return Ok(found);
         }
         // Of checkpoints, the last one is all that is needed.
-        let mut stop = Stop::Missing;
-        while let Some(blocks) = windows.next_back().filter(|_| stop != Stop::Deadline) {
-            for (block, gap) in blocks.clone().zip(self.gaps(sequence, blocks, control)?).rev() {
-                match gap {
-                    None => return Ok((block + 1, stop)),
-                    Some(Stop::Missing) => {}
-                    Some(other) => stop = other,
+        while let Some(blocks) = windows.next_back().filter(|_| found.stop != Stop::Deadline) {
+            for (block, place) in blocks.clone().zip(self.locate(blocks)?).rev() {
+                match place {
+                    Ok(tier) => {
+                        found.by_tier[tier..].fill(block + 1);
+                        return Ok(found);
+                    }
+                    Err(Stop::Missing) => {}
+                    Err(other) => found.stop = other,
                 }
             }
         }
-        Ok((0, stop))
+        Ok(found)
     }
 
-    /// Advice only: it pins nothing and reads no payload.
-    pub fn find(&self, sequence: &Sequence, control: &Control) -> Result<Match> {
-        let (blocks, stop) = self.search(sequence, self.usable_blocks(sequence), control)?;
-        Ok(self.found(sequence, blocks, stop))
-    }
-
-    /// Matches, and pins one shard of what it found, pulling it from a server if it must.
-    pub fn acquire(&self, sequence: &Sequence, shard: u32, control: &Control) -> Result<(Match, Lease)> {
-        let address = Address { shard, ..Address::default() };
-        self.check_address(address)?;
-        let mut most = self.usable_blocks(sequence);
+    fn pin(&self, mut range: Range<usize>, address: Address) -> Result<(Found, Vec<Arc<Pinned>>)> {
         loop {
-            let (blocks, mut stop) = self.search(sequence, most, control)?;
-            let first = if self.is_chain() { 0 } else { blocks.saturating_sub(1) };
-            let labels: Vec<_> = (first..blocks).map(|block| self.label(sequence, block, address)).collect();
+            let mut found = self.longest(range.clone())?;
+            let first = if self.is_chain() { range.start } else { found.blocks().max(range.start + 1) - 1 };
+            let labels = self.cache.labels(self.sequence, first..found.blocks(), address, 0);
             let mut items: Vec<_> = labels.iter().map(Label::item).collect();
-            let (pins, result) = self.store.pin(&mut items, control);
+            let (pins, result) = self.store.pin(&mut items, self.control);
             let pins: Vec<_> = pins.into_iter().map_while(|pinned| pinned.map(Arc::new)).collect();
             if let Some(lost) = items.get(pins.len()) {
-                stop = self.stop_at(lost, &result)?;
-                if !self.is_chain() && stop != Stop::Deadline {
-                    most = first;
+                found.stop = stop_at(lost, &result, self.is_only_tier())?;
+                if !self.is_chain() && found.stop != Stop::Deadline {
+                    range.end = first;
                     continue;
                 }
             }
-            let blocks = if pins.is_empty() { 0 } else { first + pins.len() };
-            return Ok((self.found(sequence, blocks, stop), Lease::new(self.store.clone(), pins)));
+            let blocks = if pins.is_empty() { range.start } else { first + pins.len() };
+            found.by_tier = found.by_tier.map(|reach| reach.min(blocks));
+            return Ok((found, pins));
         }
+    }
+}
+
+impl Cache {
+    /// The blocks that a query leaves to be found. The engine needs one token to compute, because stored
+    /// state holds no logits.
+    pub(crate) fn check_query(&self, sequence: &Sequence, query: Query) -> Result<Range<usize>> {
+        self.check_sequence(sequence)?;
+        self.check_address(Address { shard: query.shard, ..Address::default() })?;
+        let usable = sequence.n_tokens().saturating_sub(1).min(query.max_tokens.unwrap_or(usize::MAX));
+        let (most, known) = (usable / self.block_tokens(), query.known_tokens);
+        if known == 0 {
+            return Ok(0..most);
+        }
+        ensure!(self.resident.is_none(), Invalid, "known_tokens is for a cache without resident pages");
+        Ok((known / self.block_tokens()).min(most)..most)
+    }
+
+    fn search<'a>(&'a self, sequence: &'a Sequence, control: &'a Control) -> Option<Search<'a>> {
+        self.store.as_ref().map(|store| Search { cache: self, store, sequence, control })
+    }
+
+    fn in_tokens(&self, range: Range<usize>, found: &Found) -> Match {
+        Match {
+            n_tokens: found.blocks() * self.block_tokens(),
+            stop: if found.blocks() == range.end { Stop::Complete } else { found.stop },
+            resident_tokens: range.start * self.block_tokens(),
+            tier_tokens: found.by_tier.map(|blocks| blocks * self.block_tokens()),
+        }
+    }
+
+    /// Advice only: it pins nothing, refreshes nothing and reads no payload.
+    pub fn find(&self, sequence: &Sequence, query: Query, control: &Control) -> Result<Match> {
+        let mut range = self.check_query(sequence, query)?;
+        if let Some(resident) = &self.resident {
+            range.start = resident.find(&sequence.content.chain, range.end)?;
+        }
+        let found = match self.search(sequence, control) {
+            Some(search) => search.longest(range.clone())?,
+            None => Found::new(range.start),
+        };
+        Ok(self.in_tokens(range, &found))
+    }
+
+    /// Matches, and pins what it found: the resident blocks, and one shard of the others, which it pulls
+    /// from a server if it must. If it fails, nothing is pinned.
+    pub fn acquire(&self, sequence: &Sequence, query: Query, control: &Control) -> Result<(Match, Lease)> {
+        let mut range = self.check_query(sequence, query)?;
+        let hold = self.resident.as_ref().map(|resident| resident.lease(&sequence.content, range.end));
+        let hold = hold.transpose()?.inspect(|hold| range.start = hold.blocks);
+        let (found, pins) = match self.search(sequence, control) {
+            Some(search) => {
+                search.pin(range.clone(), Address { shard: query.shard, ..Address::default() })?
+            }
+            None => (Found::new(range.start), Vec::new()),
+        };
+        Ok((self.in_tokens(range, &found), Lease::new(sequence, hold, pins)))
     }
 }

@@ -1,19 +1,42 @@
-//! A request's tokens, as keys.
+//! A request's tokens and keys, and the resident pages that it holds.
 
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::resident::{Hold, PageList};
 use crate::{
     Result,
-    error::{ensure, error},
-    key::{Digest, Key, Scope, Tenant},
+    error::ensure,
+    event::Route,
+    key::{Chain, Digest, Key, Media, Scope, Tenant},
 };
 
-const MAX_TOKENS: usize = 1 << 26;
+/// All that names a sequence's blocks. Forks and operations share it until one of them changes it.
+#[derive(Clone, Debug)]
+pub(super) struct Content {
+    pub identity: Digest,
+    pub tenant: Tenant,
+    pub chain: Chain,
+    pub route: Option<Arc<Route>>,
+}
 
-#[derive(Debug)]
 pub struct Sequence {
-    pub(super) identity: Digest,
-    pub(super) tenant: Tenant,
-    pub(super) n_tokens: usize,
-    pub(super) keys: Vec<Key>,
+    pub(super) content: Arc<Content>,
+    pub(super) hold: Mutex<Option<Hold>>,
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn route(scope: &Scope<'_>, chain: &Chain) -> Route {
+    // Blocks of an adapter with no name must still not pass for the base model's.
+    let is_unnamed = scope.adapter_name.is_empty() && !scope.adapters.is_empty();
+    Route {
+        adapter: if is_unnamed { hex(&chain.scope()[..8]) } else { scope.adapter_name.into() },
+        salt: str::from_utf8(scope.salt).map_or_else(|_| hex(scope.salt), Into::into),
+    }
 }
 
 impl Sequence {
@@ -23,23 +46,53 @@ impl Sequence {
         scope: &Scope<'_>,
         block_tokens: usize,
     ) -> Result<Self> {
-        let n_tokens = tokens.len();
-        ensure!(
-            n_tokens <= MAX_TOKENS,
-            Limit,
-            "the sequence has {n_tokens} tokens; the limit is {MAX_TOKENS}"
-        );
-        let tenant = Tenant::of(scope.salt)?;
-        Ok(Self { identity, tenant, n_tokens, keys: scope.keys(&identity, tokens, block_tokens)? })
+        let (tenant, chain) = (Tenant::of(scope.salt)?, Chain::new(&identity, tokens, scope, block_tokens)?);
+        let route = Some(route(scope, &chain)).filter(|route| *route != Route::default()).map(Arc::new);
+        Ok(Self { content: Arc::new(Content { identity, tenant, chain, route }), hold: Mutex::default() })
     }
 
     pub fn tenant(&self) -> Tenant {
-        self.tenant
+        self.content.tenant
+    }
+
+    pub fn n_tokens(&self) -> usize {
+        self.content.chain.tokens().len()
     }
 
     pub fn key(&self, block: usize) -> Result<Key> {
-        let missing =
-            || error!(Invalid, "block is {block}, and the sequence has {} whole blocks", self.keys.len());
-        self.keys.get(block).copied().ok_or_else(missing)
+        self.content.chain.check_block(block).map(|()| self.content.chain.key(block))
+    }
+
+    /// Grows by a chunk of prefill or by decoded tokens. The media must lie within the new tokens.
+    pub fn append(&mut self, tokens: &[u32], media: &[Media]) -> Result<()> {
+        Arc::make_mut(&mut self.content).chain.append(tokens, media)
+    }
+
+    /// A sequence with the same tokens, which holds the same pages.
+    pub fn fork(&self) -> Result<Self> {
+        let hold = self.hold.lock().as_ref().map(Hold::share).transpose()?;
+        Ok(Self { content: self.content.clone(), hold: Mutex::new(hold) })
+    }
+
+    /// A fork that holds no pages, for work that needs only the keys.
+    pub(crate) fn keys_only(&self) -> Self {
+        Self { content: self.content.clone(), hold: Mutex::default() }
+    }
+
+    /// Keeps the first `n_tokens`, and lets go of the pages of blocks that are no longer whole.
+    pub fn trim(&mut self, n_tokens: usize) -> Result<()> {
+        let length = self.n_tokens();
+        ensure!(n_tokens <= length, Invalid, "n_tokens is {n_tokens}, and the sequence has only {length}");
+        match n_tokens / self.content.chain.block_tokens() {
+            0 => *self.hold.get_mut() = None,
+            blocks => self.hold.get_mut().iter_mut().try_for_each(|hold| hold.shorten(blocks))?,
+        }
+        Arc::make_mut(&mut self.content).chain.trim(n_tokens);
+        Ok(())
+    }
+
+    /// The resident pages of its leading blocks, which no eviction takes while it holds them.
+    pub fn pages(&self) -> Result<PageList> {
+        self.hold.lock().as_ref().map_or(Ok(PageList::new()), Hold::pages)
     }
 }

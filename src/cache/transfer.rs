@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use super::{Address, Cache, Contents, Lease, Publish, Published, Sequence};
+use super::{Address, Cache, Contents, Lease, Published, Sequence, put};
 use crate::{
     Result,
     error::ensure,
     memory::{EngineEvent, Mover, Pages, Prefix, Signals, Writable, await_event},
     op::Control,
-    store::{Label, Outcome, Pinned},
+    store::{Label, Outcome, Pinned, Store},
 };
 
 /// Which blocks some pages hold.
@@ -59,13 +59,43 @@ impl Load {
     }
 }
 
+/// Stores the pages' blocks that are missing, in order.
+pub(super) fn save_blocks<Access>(
+    store: &Store,
+    labels: &[Label],
+    pages: &Pages<Access>,
+    after: Option<EngineEvent>,
+    control: &Control,
+) -> Saved {
+    let mut items: Vec<_> = labels.iter().map(Label::item).collect();
+    store.skip_stored(&mut items, control);
+    let missing: Vec<_> = (0..items.len()).filter(|&index| items[index].outcome != Outcome::Done).collect();
+    let (mut published, mut written) = (0, 0);
+    let result = await_event(after.filter(|_| !missing.is_empty()), control).and_then(|()| {
+        pages.lend(&missing, control, |indices, batch| {
+            for (&index, bytes) in indices.iter().zip(batch) {
+                match put(store, &labels[index], Contents::Bytes(bytes), control)? {
+                    Published::Stored => written += 1,
+                    Published::Duplicate => {}
+                    _ => return Ok(false),
+                }
+                published += 1;
+            }
+            Ok(true)
+        })
+    });
+    // The prefix always ends at the first block that is still missing.
+    Saved {
+        prefix: Prefix { blocks: missing.get(published).copied().unwrap_or(labels.len()), result },
+        written,
+    }
+}
+
 impl Cache {
-    pub(crate) fn check_save(&self, sequence: &Sequence, save: &Save, n_pages: usize) -> Result<()> {
-        self.check_sequence(sequence)?;
+    pub(crate) fn check_save(&self, sequence: &Sequence, save: &Save, n_pages: usize) -> Result<&Store> {
         self.check_address(save.address)?;
-        n_pages
-            .checked_sub(1)
-            .map_or(Ok(()), |last| sequence.key(save.first_block.saturating_add(last)).map(drop))
+        self.check_blocks(sequence, save.first_block, n_pages)?;
+        self.store()
     }
 
     /// Stores the pages' blocks that are missing, heads first.
@@ -76,60 +106,37 @@ impl Cache {
         pages: &Pages<Access>,
         control: &Control,
     ) -> Saved {
-        let (count, mut blocks, mut written) = (pages.numbers().len(), 0, 0);
-        let mut run = || {
-            self.check_save(sequence, &save, count)?;
-            let missing = self.missing(sequence, &save, count, control);
-            // The prefix always ends at the first block that is still missing.
-            let prefix = |written: usize| missing.get(written).copied().unwrap_or(count);
-            blocks = prefix(0);
-            await_event(save.after.filter(|_| !missing.is_empty()), control)?;
-            let mut published = 0;
-            pages.lend(&missing, control, |indices, batch| {
-                for (index, bytes) in indices.iter().zip(batch) {
-                    let Save { first_block, address, priority, .. } = save;
-                    let request = Publish {
-                        block: first_block + index,
-                        address,
-                        priority,
-                        contents: Contents::Bytes(bytes),
-                    };
-                    match self.publish(sequence, request, control)? {
-                        Published::Stored => written += 1,
-                        Published::Duplicate => {}
-                        _ => return Ok(false),
-                    }
-                    published += 1;
-                    blocks = prefix(published);
-                }
-                Ok(true)
-            })
-        };
-        let result = run();
-        Saved { prefix: Prefix { blocks, result }, written }
-    }
-
-    /// The indices of the pages whose blocks the store lacks.
-    fn missing(&self, sequence: &Sequence, save: &Save, count: usize, control: &Control) -> Vec<usize> {
-        let label = |index| Label {
-            priority: save.priority,
-            ..self.label(sequence, save.first_block + index, save.address)
-        };
-        let labels: Vec<_> = (0..count).map(label).collect();
-        let mut items: Vec<_> = labels.iter().map(Label::item).collect();
-        self.store.skip_stored(&mut items, control);
-        (0..count).filter(|&index| items[index].outcome != Outcome::Done).collect()
+        let (Save { first_block, address, priority, after }, count) = (save, pages.numbers().len());
+        match self.check_save(sequence, &save, count) {
+            Ok(store) => {
+                let labels = self.labels(sequence, first_block..first_block + count, address, priority);
+                save_blocks(store, &labels, pages, after, control)
+            }
+            Err(error) => Saved { prefix: Prefix { blocks: 0, result: Err(error) }, written: 0 },
+        }
     }
 
     /// Reads and verifies blocks into the pages that the load was made for. A damaged block ends the
     /// prefix with no error, and is dropped from the store.
     pub fn load(&self, load: Load, pages: &mut Pages<Writable>, control: &Control) -> Prefix {
-        let Load { blocks, after, signals } = load;
-        if let Err(error) = await_event(after, control) {
-            return Prefix { blocks: 0, result: Err(error) };
-        }
+        self.load_from(0, load, pages, control)
+    }
+
+    /// As `load`, but the first `skipped` pages are left alone and are not counted.
+    pub(super) fn load_from(
+        &self,
+        skipped: usize,
+        load: Load,
+        pages: &mut Pages<Writable>,
+        control: &Control,
+    ) -> Prefix {
+        let (blocks, signals) = (&load.blocks[skipped..], load.signals.as_ref());
+        let store = match await_event(load.after, control).and_then(|()| self.store()) {
+            Ok(store) => store,
+            Err(error) => return Prefix { blocks: 0, result: Err(error) },
+        };
         let sources: Vec<_> = blocks.iter().map(|block| block.source()).collect();
-        let mover = Mover { copier: self.store.copier(), control, signals: signals.as_ref() };
-        pages.fill(0, &sources, mover, |block, checksum| blocks[block].judge(checksum))
+        let mover = Mover { copier: store.copier(), control, signals };
+        pages.fill(skipped, &sources, mover, |block, checksum| blocks[block].judge(checksum))
     }
 }

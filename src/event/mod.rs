@@ -1,11 +1,13 @@
 //! Stored, removed, cleared: what an engine says about its KV cache, and the wire form of vLLM and SGLang.
 
+mod emit;
 mod extra_keys;
 mod msgpack;
 mod wire;
 
 use std::fmt::Display;
 
+pub use emit::{Added, Change, Route, encode};
 pub use wire::{block_id, decode, first_batch_len};
 
 use crate::{

@@ -7,22 +7,26 @@ use std::{
 };
 
 use super::{
-    args::{Growable, Reply, Strided, array, clear_handle, new_handle, output, request, text},
+    args::{Growable, Listing, Reply, Strided, array, clear_handle, new_handle, output, request, text},
     handle::{self, Handle},
     item::{HeldRegions, kvloft_segment, priority},
     object::kvloft_reservation,
     op::{Launch, kvloft_op, timeout},
+    resident::{kvloft_resident_options, resident_options, unless_zero},
     sequence::{kvloft_key, kvloft_sequence},
     status::{boundary, kvloft_status},
     store::kvloft_store,
+    view::page_numbers,
 };
 use crate::{
     Result,
-    cache::{Address, Cache, CacheOptions, Contents, Publish, Published},
+    cache::{
+        Address, Cache, CacheOptions, Commit, Contents, Evict, EvictOutcome, Marks, PageList, Placed,
+        Publish, Published,
+    },
     error::{ensure, error},
     key::{Identity, Key, Space, SpaceKind, Tenant, Variant},
     op::Lane,
-    store::Eviction,
 };
 
 /// A prefix cache for one identity.
@@ -66,7 +70,7 @@ pub struct kvloft_cache_options {
     pub struct_size: u32,
     /// The default is 256.
     pub block_tokens: u32,
-    /// Required.
+    /// It may be NULL for a cache with resident pages.
     pub store: *const kvloft_store,
     /// The default is one space of blocks.
     pub spaces: *const kvloft_space,
@@ -75,6 +79,12 @@ pub struct kvloft_cache_options {
     pub space_stride: u32,
     /// How many parts a tensor-parallel engine stores each block in. The default is 1.
     pub shards: u32,
+    /// NULL for a cache that has only its store.
+    pub resident: *const kvloft_resident_options,
+    /// How long an unused lease lasts. The default is 30 seconds.
+    pub lease_ttl_ms: u32,
+    /// Must be 0.
+    pub flags: u32,
 }
 
 // SAFETY: integers and pointers only, with no padding.
@@ -94,7 +104,8 @@ impl kvloft_space {
 /// Opens a cache. The identity, in any order, must name all that decides the state's bytes: a digest of the
 /// weights, the engine's build, KV types, RoPE, pipeline stage. It is the only guard against a wrong model.
 ///
-/// Threads: any. Keeps the store open, and no pointer. End `*out_cache` with `kvloft_cache_close`.
+/// Threads: any. Keeps the store and the pool alive, and no pointer. End `*out_cache` with
+/// `kvloft_cache_close`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_cache_open(
     identity: *const kvloft_field,
@@ -120,7 +131,12 @@ pub unsafe extern "C" fn kvloft_cache_open(
             let spaces = Strided::new(given.spaces, given.n_spaces, given.space_stride as usize, "spaces")?;
             options.spaces = spaces.values().map(|space| space?.checked()).collect::<Result<_>>()?;
         }
-        *out = handle::create(Arc::new(Cache::open(handle::shared(given.store)?.clone(), &fields, options)?));
+        ensure!(given.flags == 0, Unsupported, "options sets a flag that this version lacks");
+        options.lease_ttl = timeout(given.lease_ttl_ms).unwrap_or(options.lease_ttl);
+        options.resident =
+            (!given.resident.is_null()).then(|| resident_options(given.resident)).transpose()?;
+        let store = (!given.store.is_null()).then(|| handle::shared(given.store)).transpose()?;
+        *out = handle::create(Arc::new(Cache::open(store.cloned(), &fields, options)?));
         Ok(())
     })
 }
@@ -162,7 +178,11 @@ pub(super) fn address(space: u32, shard: u32, variant: u32) -> Result<Address> {
     Ok(Address { space, shard, variant })
 }
 
-/// One block or checkpoint to publish.
+pub(super) fn marks(classes: u64, given_priority: i32) -> Result<Marks> {
+    Ok(Marks { classes: classes.max(1), priority: priority(given_priority)? })
+}
+
+/// What to publish: one block or checkpoint as bytes for the store, or a run of blocks as resident pages.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct kvloft_publish_request {
@@ -184,6 +204,18 @@ pub struct kvloft_publish_request {
     pub n_segments: usize,
     /// In place of any bytes: asks for a reservation of this size.
     pub reserve_size: u64,
+    /// In place of any bytes: `pages[i]` holds block `block + i`, and every write to it has finished.
+    pub pages: *const u32,
+    pub n_pages: usize,
+    /// The engine's own mask for the pages, by which an eviction can choose. The default is 1. A duplicate
+    /// gains these classes, and at least this priority.
+    pub classes: u64,
+    /// Room for `n_pages`, and may be `pages`: gets the page to use for each block from now on, which for a
+    /// duplicate is the resident one. It may be NULL.
+    pub out_pages: *mut u32,
+    /// Room for `n_pages`: gets the pages that the engine must free. Its own copies of the duplicates come
+    /// first, and then the pages that were displaced.
+    pub out_freed: *mut u32,
 }
 
 // SAFETY: integers and pointers only, with no padding.
@@ -192,7 +224,8 @@ unsafe impl Growable for kvloft_publish_request {}
 pub const KVLOFT_PUBLISH_STORED: u32 = 1;
 /// The block was there already, and the first writer's bytes stay.
 pub const KVLOFT_PUBLISH_DUPLICATE: u32 = 2;
-/// There is no room for it, or the disk has taken its bytes for the day.
+/// There is no room for it, or the disk has taken its bytes for the day. Pages are also refused when the
+/// block before them is not resident, or was purged.
 pub const KVLOFT_PUBLISH_REFUSED: u32 = 3;
 /// Write the bytes into the reservation, and commit it.
 pub const KVLOFT_PUBLISH_RESERVED: u32 = 4;
@@ -205,12 +238,68 @@ pub struct kvloft_publish_result {
     pub outcome: u32,
     /// The caller's to end, when the outcome is reserved.
     pub reservation: *mut kvloft_reservation,
+    /// Of pages, the leading ones were duplicates, the next were stored, and the rest were refused and stay
+    /// the engine's. The outcome is the last page's.
+    pub n_duplicate: usize,
+    pub n_stored: usize,
+    pub n_refused: usize,
+    /// How many pages `out_freed` has, and how many of them were displaced.
+    pub n_freed: usize,
+    pub n_displaced: usize,
 }
 
 // SAFETY: integers and pointers only, with no padding.
 unsafe impl Growable for kvloft_publish_result {}
 
+pub(super) fn publish_result(
+    placed: &Placed,
+    n_pages: usize,
+    out_freed: Listing<'_, u32>,
+) -> kvloft_publish_result {
+    let n_refused = n_pages - placed.duplicates - placed.stored;
+    kvloft_publish_result {
+        struct_size: 0,
+        outcome: match (placed.stored, n_refused) {
+            (_, 1..) => KVLOFT_PUBLISH_REFUSED,
+            (1.., 0) => KVLOFT_PUBLISH_STORED,
+            (0, 0) => KVLOFT_PUBLISH_DUPLICATE,
+        },
+        reservation: ptr::null_mut(),
+        n_duplicate: placed.duplicates,
+        n_stored: placed.stored,
+        n_refused,
+        n_freed: out_freed.fill(placed.freed.iter().copied()),
+        n_displaced: placed.displaced,
+    }
+}
+
+/// Safety: the header's pointer rules.
+unsafe fn publish_pages(cache: &Cache, given: &kvloft_publish_request) -> Result<kvloft_publish_result> {
+    let has_bytes = given.size | given.reserve_size != 0 || given.n_segments != 0;
+    ensure!(!has_bytes, Invalid, "both pages and bytes are set");
+    let is_plain = given.space | given.shard | given.variant == 0;
+    ensure!(is_plain, Unsupported, "resident pages are clean, of space 0, and stand for every shard");
+    let (count, marks) = (given.n_pages, marks(given.classes, given.priority)?);
+    // SAFETY: by this function's contract. The pages are copied before a result, which may lie over them, is lent.
+    unsafe {
+        let mut pages = PageList::from_slice(page_numbers(given.pages, count, "pages")?);
+        let out_freed = Listing::new(given.out_freed, count, "out_freed")?;
+        ensure!(given.out_pages != given.out_freed || count == 0, Invalid, "out_pages is out_freed");
+        let out_pages =
+            Listing::new(given.out_pages, if given.out_pages.is_null() { 0 } else { count }, "out_pages")?;
+        let sequence = handle::shared(given.sequence)?;
+        let placed =
+            cache.publish_pages(sequence, given.block, &mut pages, marks, timeout(given.timeout_ms))?;
+        out_pages.fill(pages.iter().copied());
+        Ok(publish_result(&placed, count, out_freed))
+    }
+}
+
 /// Stores one block or checkpoint, unless it is there. Publish a chain's head first.
+///
+/// With `pages`, it makes blocks resident, and displaces others of no higher priority if the cache is at its
+/// budget. The cache owns the pages that it stores, and the sequence holds every block that was not refused.
+/// That is done in the call, so `out_op` must be NULL.
 ///
 /// Threads: any. Borrows the bytes and `out_result` until it returns, or until `*out_op` has retired.
 #[unsafe(no_mangle)]
@@ -225,7 +314,11 @@ pub unsafe extern "C" fn kvloft_cache_publish(
         clear_handle(out_op);
         let reply = Reply::new(out_result, "out_result")?;
         let (cache, given) = (handle::shared(cache)?, self::request(request, "request")?);
-        let (store, sequence) = (cache.store(), handle::shared(given.sequence)?.clone());
+        if given.n_pages != 0 || !given.out_freed.is_null() {
+            ensure!(out_op.is_null(), Invalid, "pages are published in the call, so out_op must be NULL");
+            return publish_pages(cache, &given).map(|result| reply.write(result));
+        }
+        let (store, sequence) = (cache.store()?, handle::shared(given.sequence)?.keys_only());
         let mut regions = HeldRegions::default();
         let bytes =
             regions.lend(store, (given.data.cast_mut(), given.size), (given.segments, given.n_segments))?;
@@ -240,7 +333,7 @@ pub unsafe extern "C" fn kvloft_cache_publish(
         };
         cache.check_publish(&sequence, &publish)?;
         let launch = Launch {
-            store,
+            runner: store,
             lane: Lane::Write,
             timeout_ms: given.timeout_ms,
             bytes_total: publish.contents.size(),
@@ -254,25 +347,44 @@ pub unsafe extern "C" fn kvloft_cache_publish(
                 Published::Reserved(room) => (KVLOFT_PUBLISH_RESERVED, handle::create(*room)),
             };
             drop(regions);
-            reply.write(kvloft_publish_result { struct_size: 0, outcome, reservation });
+            reply.write(kvloft_publish_result { outcome, reservation, ..std::mem::zeroed() });
             Ok(())
         })
     })
 }
 
+/// Only say what would be freed, and change nothing.
+pub const KVLOFT_EVICT_DRY_RUN: u32 = 1;
+/// Change nothing unless the target can be met.
+pub const KVLOFT_EVICT_ALL_OR_NOTHING: u32 = 2;
+
+/// What to evict: a key, or else resident pages up to a target.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct kvloft_evict_request {
     pub struct_size: u32,
     pub timeout_ms: u32,
-    /// From `kvloft_sequence_key`.
+    /// From `kvloft_sequence_key`, or NULL.
     pub key: *const kvloft_key,
     pub space: u32,
     pub shard: u32,
     /// A `KVLOFT_VARIANT_*`.
     pub variant: u32,
-    /// Must be 0.
+    /// `KVLOFT_EVICT_DRY_RUN` or `KVLOFT_EVICT_ALL_OR_NOTHING`. They concern resident pages, and a dry run does
+    /// not ask the store.
     pub flags: u32,
+    /// How much to free. It is rounded up to whole blocks.
+    pub target_bytes: u64,
+    /// Unless 0, no more than this is freed.
+    pub max_bytes: u64,
+    /// Unless 0, only blocks that have one of these classes are taken.
+    pub classes: u64,
+    /// This much of those classes stays resident.
+    pub protected_bytes: u64,
+    /// Gets the pages that are the engine's again. No more are freed than it has room for. A dry run may
+    /// leave it NULL.
+    pub out_pages: *mut u32,
+    pub capacity: usize,
 }
 
 // SAFETY: integers and pointers only, with no padding.
@@ -280,25 +392,34 @@ unsafe impl Growable for kvloft_evict_request {}
 
 pub const KVLOFT_EVICT_DONE: u32 = 1;
 pub const KVLOFT_EVICT_MISSING: u32 = 2;
-/// A lease, borrow or reservation holds it, so nothing was evicted.
+/// A lease, sequence, transfer, borrow or reservation holds the key's block, so nothing was evicted.
 pub const KVLOFT_EVICT_PINNED: u32 = 3;
+/// The target cannot be met within the limits.
+pub const KVLOFT_EVICT_SHORT: u32 = 4;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct kvloft_evict_result {
     pub struct_size: u32,
-    /// A `KVLOFT_EVICT_*`, or 0 if the call failed.
+    /// A `KVLOFT_EVICT_DONE`, `_MISSING`, `_PINNED` or `_SHORT`, or 0 if the call failed.
     pub outcome: u32,
+    /// What was freed, or what could be if a flag held the eviction back.
     pub objects: u64,
     pub bytes: u64,
+    /// How many pages `out_pages` has.
+    pub n_pages: usize,
 }
 
 // SAFETY: integers only, with no padding.
 unsafe impl Growable for kvloft_evict_result {}
 
-/// Removes an object, and with it the block's other shards.
+/// Frees resident pages: purged ones first, whatever the target, and then by the policy, tails before heads.
+/// It takes nothing that is pinned or being copied. With write-back, it saves them before it returns.
 ///
-/// Threads: any. Keeps no pointer.
+/// With a key, it removes that block: from the resident pages with all the blocks behind it, and then from
+/// the store with its other shards. The counts are the resident pages' if it was resident.
+///
+/// Threads: any. Keeps no pointer. The pages in `out_pages` are the engine's.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_cache_evict(
     cache: *const kvloft_cache,
@@ -309,17 +430,43 @@ pub unsafe extern "C" fn kvloft_cache_evict(
     boundary(|| unsafe {
         let reply = Reply::new(out_result, "out_result")?;
         let (cache, given) = (handle::shared(cache)?, self::request(request, "request")?);
-        ensure!(given.flags == 0, Unsupported, "the request sets a flag that this version lacks");
-        let key = given.key.as_ref().ok_or_else(|| error!(Invalid, "key is NULL"))?;
-        let address = address(given.space, given.shard, given.variant)?;
-        let control = cache.store().control(timeout(given.timeout_ms));
-        let (outcome, objects, bytes) =
-            match cache.evict(Tenant(key.tenant), Key(key.block), address, &control)? {
-                Eviction::Evicted { objects, bytes } => (KVLOFT_EVICT_DONE, objects, bytes),
-                Eviction::Missing => (KVLOFT_EVICT_MISSING, 0, 0),
-                Eviction::Pinned => (KVLOFT_EVICT_PINNED, 0, 0),
-            };
-        reply.write(kvloft_evict_result { struct_size: 0, outcome, objects, bytes });
+        let commit = match given.flags {
+            0 => Commit::Always,
+            KVLOFT_EVICT_ALL_OR_NOTHING => Commit::IfMet,
+            flags if flags & !KVLOFT_EVICT_ALL_OR_NOTHING == KVLOFT_EVICT_DRY_RUN => Commit::Never,
+            _ => return Err(error!(Unsupported, "the request sets a flag that this version lacks")),
+        };
+        let is_unlisted = commit == Commit::Never && given.out_pages.is_null();
+        let out_pages =
+            Listing::new(given.out_pages, if is_unlisted { 0 } else { given.capacity }, "out_pages")?;
+        let evict = Evict {
+            target_bytes: given.target_bytes,
+            max_bytes: unless_zero(given.max_bytes).unwrap_or(u64::MAX),
+            max_pages: if is_unlisted { usize::MAX } else { given.capacity },
+            classes: unless_zero(given.classes).unwrap_or(u64::MAX),
+            protected_bytes: given.protected_bytes,
+            commit,
+        };
+        let (address, timeout) =
+            (address(given.space, given.shard, given.variant)?, timeout(given.timeout_ms));
+        let evicted = match given.key.as_ref() {
+            Some(key) => {
+                cache.evict((Tenant(key.tenant), Key(key.block)), address, &evict, &cache.control(timeout))?
+            }
+            None => cache.evict_pages(&evict, timeout).map_err(|error| error.within("with no key"))?,
+        };
+        reply.write(kvloft_evict_result {
+            struct_size: 0,
+            outcome: match evicted.outcome {
+                EvictOutcome::Done => KVLOFT_EVICT_DONE,
+                EvictOutcome::Short => KVLOFT_EVICT_SHORT,
+                EvictOutcome::Missing => KVLOFT_EVICT_MISSING,
+                EvictOutcome::Pinned => KVLOFT_EVICT_PINNED,
+            },
+            objects: evicted.blocks as u64,
+            bytes: evicted.bytes,
+            n_pages: out_pages.fill(evicted.pages.iter().copied()),
+        });
         Ok(())
     })
 }

@@ -6,16 +6,18 @@ use super::{
     handle,
     object::kvloft_borrow,
     op::{Launch, kvloft_op, timeout},
+    resident::unless_zero,
     sequence::kvloft_sequence,
     status::{boundary, kvloft_status},
 };
 use crate::{
-    cache::{Address, Stop},
+    cache::{Cache, Query, Sequence, Stop},
     error::ensure,
-    op::Lane,
+    op::{Control, Lane},
 };
 
-/// A pinned match. It is never 0 and never reused, so a stale one is a harmless `KVLOFT_ERROR_STALE`.
+/// A pinned match. It is never 0 and never reused, so a stale one is a harmless `KVLOFT_ERROR_STALE`. One
+/// that lies unused for its time to live expires, which unpins its blocks and leaves them cached.
 pub type kvloft_lease = u64;
 
 #[repr(C)]
@@ -29,17 +31,28 @@ pub struct kvloft_match_request {
     pub shard: u32,
     /// Must be 0.
     pub flags: u32,
+    /// The caller has these leading tokens already, so the match goes on from there. It is for a rank, whose
+    /// leader has the resident pages.
+    pub known_tokens: usize,
+    /// Unless 0, the match is no longer than this. A rank passes its leader's length.
+    pub max_tokens: usize,
+    /// The lease's time to live. The default is the cache's.
+    pub ttl_ms: u32,
+    /// Must be 0.
+    pub reserved: u32,
 }
 
 // SAFETY: integers and pointers only, with no padding.
 unsafe impl Growable for kvloft_match_request {}
 
-/// The match has every whole block before the last token.
+/// The match has every whole block before the last token, or up to `max_tokens`.
 pub const KVLOFT_STOP_COMPLETE: u32 = 1;
 pub const KVLOFT_STOP_MISSING: u32 = 2;
 pub const KVLOFT_STOP_DEADLINE: u32 = 3;
-/// A tier of a stack could not be asked. If it is the only tier, the call fails instead.
+/// A tier of a stack could not be asked. If nothing else could serve, the call fails instead.
 pub const KVLOFT_STOP_TIER_DOWN: u32 = 4;
+
+pub const KVLOFT_MAX_TIERS: usize = 8;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -51,8 +64,12 @@ pub struct kvloft_match_result {
     pub n_tokens: usize,
     /// From an acquire that found something, and otherwise 0.
     pub lease: kvloft_lease,
-    /// The lease's parts: its blocks in order, or its one checkpoint.
+    /// The lease's parts in the store: the blocks after the resident ones, or its one checkpoint.
     pub n_parts: usize,
+    /// The leading tokens that are resident or known.
+    pub resident_tokens: usize,
+    /// For each tier, fastest first, how far those go together with that tier and the faster ones.
+    pub tier_tokens: [usize; KVLOFT_MAX_TIERS],
 }
 
 // SAFETY: integers only, with no padding.
@@ -71,25 +88,20 @@ unsafe fn search(
         clear_handle(out_op);
         let reply = Reply::new(out_result, "out_result")?;
         let (cache, given) = (handle::shared(cache)?, self::request(request, "request")?);
-        let (sequence, shard) = (handle::shared(given.sequence)?.clone(), given.shard);
-        ensure!(given.flags == 0, Unsupported, "the request sets a flag that this version lacks");
-        cache.check_sequence(&sequence)?;
-        cache.check_address(Address { shard, ..Address::default() })?;
-        let launch = Launch {
-            store: cache.store(),
-            lane: Lane::Read,
-            timeout_ms: given.timeout_ms,
-            bytes_total: 0,
-            out_op,
-        };
-        launch.run(cache, move |cache, control| {
+        let sequence = handle::shared(given.sequence)?;
+        ensure!(
+            given.flags | given.reserved == 0,
+            Unsupported,
+            "the request sets a flag that this version lacks"
+        );
+        let (shard, known_tokens, ttl) = (given.shard, given.known_tokens, timeout(given.ttl_ms));
+        let query = Query { shard, known_tokens, max_tokens: unless_zero(given.max_tokens) };
+        let work = move |cache: &Cache, sequence: &Sequence, control: &Control| {
             let (found, lease) = match pins {
-                true => {
-                    cache.acquire(&sequence, shard, control).map(|(found, lease)| (found, Some(lease)))?
-                }
-                false => (cache.find(&sequence, control)?, None),
+                true => cache.acquire(sequence, query, control).map(|(found, lease)| (found, Some(lease)))?,
+                false => (cache.find(sequence, query, control)?, None),
             };
-            let lease = lease.filter(|lease| lease.parts() > 0);
+            let lease = lease.filter(|lease| !lease.is_empty());
             reply.write(kvloft_match_result {
                 struct_size: 0,
                 stop: match found.stop {
@@ -100,10 +112,19 @@ unsafe fn search(
                 },
                 n_tokens: found.n_tokens,
                 n_parts: lease.as_ref().map_or(0, |lease| lease.parts()),
-                lease: lease.map_or(0, |lease| cache.leases().insert(lease)),
+                lease: lease.map_or(Ok(0), |lease| cache.leases().insert(lease, ttl))?,
+                resident_tokens: found.resident_tokens,
+                tier_tokens: found.tier_tokens,
             });
             Ok(())
-        })
+        };
+        if out_op.is_null() {
+            return work(cache, sequence, &cache.control(timeout(given.timeout_ms)));
+        }
+        cache.check_query(sequence, query)?;
+        let (sequence, timeout_ms) = (sequence.keys_only(), given.timeout_ms);
+        Launch { runner: &**cache, lane: Lane::Read, timeout_ms, bytes_total: 0, out_op }
+            .run(cache, move |cache, control| work(cache, &sequence, control))
     })
 }
 
@@ -122,7 +143,8 @@ pub unsafe extern "C" fn kvloft_cache_match(
 }
 
 /// Matches, and pins what it found under a lease. Remote blocks are pulled into the first local tier, or
-/// into the lease's own memory.
+/// into the lease's own memory. If the resident blocks would pass the leases' budget, it is
+/// `KVLOFT_ERROR_BUSY` and nothing is pinned.
 ///
 /// Threads: any. Borrows `out_result` until it returns, or until `*out_op` has retired. End the lease with
 /// `kvloft_lease_release`.
@@ -152,7 +174,7 @@ pub unsafe extern "C" fn kvloft_lease_borrow(
     boundary(|| {
         // SAFETY: the header's pointer rules.
         let (out, cache) = unsafe { (new_handle(out_borrow, "out_borrow")?, handle::shared(cache)?) };
-        let control = cache.store().control(timeout(timeout_ms));
+        let control = cache.control(timeout(timeout_ms));
         if let Some(borrow) = cache.leases().get(lease)?.borrow(part, &control)? {
             *out = handle::create(borrow);
         }
@@ -171,6 +193,36 @@ pub unsafe extern "C" fn kvloft_lease_reject(
 ) -> kvloft_status {
     // SAFETY: the header's pointer rules.
     boundary(|| unsafe { handle::shared(cache) }?.leases().get(lease)?.reject(part))
+}
+
+/// Starts the lease's time to live again, as any use of it does. A `ttl_ms` of 0 is the one that it had.
+///
+/// Threads: any. The lease stays the caller's.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvloft_lease_renew(
+    cache: *const kvloft_cache,
+    lease: kvloft_lease,
+    ttl_ms: u32,
+) -> kvloft_status {
+    // SAFETY: the header's pointer rules.
+    boundary(|| unsafe { handle::shared(cache) }?.leases().renew(lease, timeout(ttl_ms)).map(drop))
+}
+
+/// Moves the lease's resident pages, fetched ones included, to a sequence that begins with the same blocks.
+/// It holds them, with no time limit, until it is trimmed or freed. A lease of 0 is no error.
+///
+/// Threads: any. Ends `lease` if it succeeds. Keeps no pointer.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvloft_lease_consume(
+    cache: *const kvloft_cache,
+    lease: kvloft_lease,
+    sequence: *const kvloft_sequence,
+) -> kvloft_status {
+    boundary(|| {
+        // SAFETY: the header's pointer rules.
+        let (cache, sequence) = unsafe { (handle::shared(cache)?, handle::shared(sequence)?) };
+        if lease == 0 { Ok(()) } else { cache.leases().consume(lease, sequence) }
+    })
 }
 
 /// Unpins what no borrow holds. A lease of 0 is no error.

@@ -39,6 +39,8 @@ mod nixl;
 
 mod transfer;
 
+mod resident;
+
 mod routing;
 
 mod filter;

@@ -9,8 +9,9 @@ use super::{
 };
 use crate::{
     Result,
+    cache::Cache,
     error::ensure,
-    op::{Control, Lane, Operation, Until},
+    op::{Control, Lane, Operation, Queue, Until},
     store::Store,
 };
 
@@ -46,9 +47,35 @@ pub(super) fn timeout(timeout_ms: u32) -> Option<Duration> {
     (timeout_ms != 0).then(|| Duration::from_millis(timeout_ms.into()))
 }
 
+/// What has a default timeout, and threads for submitted work.
+pub(super) trait Runner {
+    fn control(&self, timeout: Option<Duration>) -> Control;
+    fn queue(&self) -> &Queue;
+}
+
+impl Runner for Store {
+    fn control(&self, timeout: Option<Duration>) -> Control {
+        self.control(timeout)
+    }
+
+    fn queue(&self) -> &Queue {
+        self.queue()
+    }
+}
+
+impl Runner for Cache {
+    fn control(&self, timeout: Option<Duration>) -> Control {
+        self.control(timeout)
+    }
+
+    fn queue(&self) -> &Queue {
+        self.queue()
+    }
+}
+
 /// How a caller wants work done.
 pub(super) struct Launch<'a> {
-    pub store: &'a Store,
+    pub runner: &'a dyn Runner,
     pub lane: Lane,
     pub timeout_ms: u32,
     pub bytes_total: u64,
@@ -64,14 +91,16 @@ impl Launch<'_> {
         owner: &T,
         work: impl FnOnce(&T, &Control) -> Result<()> + Send + 'static,
     ) -> Result<()> {
-        let control = self.store.control(timeout(self.timeout_ms));
+        let control = self.runner.control(timeout(self.timeout_ms));
         if self.out_op.is_null() {
             return work(owner, &control);
         }
         // SAFETY: by this function's contract.
         let (out_op, owner) = (unsafe { output(self.out_op, "out_op") }?, owner.clone());
-        let operation =
-            self.store.submit(self.lane, control, self.bytes_total, move |control| work(&owner, control))?;
+        let operation = self
+            .runner
+            .queue()
+            .submit(self.lane, control, self.bytes_total, move |control| work(&owner, control))?;
         out_op.write(handle::create(operation));
         Ok(())
     }

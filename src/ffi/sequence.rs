@@ -1,25 +1,26 @@
 //! The sequence handle, and its scope.
 
-use std::{ffi::c_void, sync::Arc};
+use std::ffi::{c_char, c_void};
 
 use super::{
-    args::{Growable, array, new_handle, options, output},
+    args::{Growable, Listing, array, new_handle, optional_text, options, output, request},
     cache::kvloft_cache,
     digest::kvloft_digest,
     handle::{self, Handle},
     status::{boundary, kvloft_status},
 };
 use crate::{
+    Result,
     cache::Sequence,
-    error::ensure,
+    error::{ensure, error},
     key::{Adapter, Media, Scope},
 };
 
-/// A request's tokens and their keys.
+/// A request's tokens and their keys, and the resident pages that it holds.
 pub struct kvloft_sequence;
 
 impl Handle for kvloft_sequence {
-    type Value = Arc<Sequence>;
+    type Value = Sequence;
     const NAME: &'static str = "sequence";
 }
 
@@ -57,6 +58,8 @@ pub struct kvloft_scope {
     /// In any order. Each changes the keys from the first block that it touches.
     pub media: *const kvloft_media,
     pub n_media: usize,
+    /// What routers call the adapters, in UTF-8, or NULL. It enters events, and never a key.
+    pub adapter_name: *const c_char,
 }
 
 // SAFETY: integers and pointers only, with no padding.
@@ -74,7 +77,17 @@ pub struct kvloft_key {
 
 const MAX_SCOPE_PARTS: usize = 1 << 16;
 
-/// Makes a sequence of `tokens`. `scope` may be NULL.
+/// Safety: the header's pointer rules.
+unsafe fn media(media: *const kvloft_media, count: usize) -> Result<Vec<Media>> {
+    ensure!(count <= MAX_SCOPE_PARTS, Limit, "there are more than {MAX_SCOPE_PARTS} media");
+    // SAFETY: by this function's contract.
+    let media = unsafe { array(media, count, "media") }?.iter();
+    Ok(media
+        .map(|one| Media { position: one.position, n_tokens: one.n_tokens, digest: one.digest.bytes })
+        .collect())
+}
+
+/// Makes a sequence of `tokens`. `scope` may be NULL. Keys are derived when they are first needed.
 ///
 /// Threads: any. Keeps no pointer. End `*out_sequence` with `kvloft_sequence_free`.
 #[unsafe(no_mangle)]
@@ -90,21 +103,16 @@ pub unsafe extern "C" fn kvloft_sequence_new(
         let out = new_handle(out_sequence, "out_sequence")?;
         let (cache, given) = (handle::shared(cache)?, options(scope, "scope")?);
         ensure!(given.flags == 0, Unsupported, "the scope sets a flag that this version lacks");
-        ensure!(
-            given.n_adapters.max(given.n_media) <= MAX_SCOPE_PARTS,
-            Limit,
-            "the scope has more than {MAX_SCOPE_PARTS} adapters or media"
-        );
+        ensure!(given.n_adapters <= MAX_SCOPE_PARTS, Limit, "there are more than {MAX_SCOPE_PARTS} adapters");
         let adapters = array(given.adapters, given.n_adapters, "adapters")?.iter();
-        let media = array(given.media, given.n_media, "media")?.iter();
         let scope = Scope {
             salt: array(given.salt.cast(), given.salt_size, "salt")?,
             adapters: adapters.map(|one| Adapter { digest: one.digest.bytes, scale: one.scale }).collect(),
-            media: media
-                .map(|one| Media { position: one.position, n_tokens: one.n_tokens, digest: one.digest.bytes })
-                .collect(),
+            media: media(given.media, given.n_media)?,
+            adapter_name: str::from_utf8(optional_text(given.adapter_name).unwrap_or_default())
+                .map_err(|_| error!(Invalid, "adapter_name is not UTF-8"))?,
         };
-        *out = handle::create(Arc::new(cache.sequence(array(tokens, n_tokens, "tokens")?, &scope)?));
+        *out = handle::create(cache.sequence(array(tokens, n_tokens, "tokens")?, &scope)?);
         Ok(())
     })
 }
@@ -126,7 +134,90 @@ pub unsafe extern "C" fn kvloft_sequence_key(
     })
 }
 
-/// Frees a sequence. Its leases and operations stay valid.
+/// A chunk of prefill, or decoded tokens.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct kvloft_append_request {
+    pub struct_size: u32,
+    /// Must be 0.
+    pub flags: u32,
+    pub tokens: *const u32,
+    pub n_tokens: usize,
+    /// They lie within the new tokens. Positions count from the sequence's start.
+    pub media: *const kvloft_media,
+    pub n_media: usize,
+}
+
+// SAFETY: integers and pointers only, with no padding.
+unsafe impl Growable for kvloft_append_request {}
+
+/// Adds tokens at the end. Operations in flight keep the tokens that they began with.
+///
+/// Threads: any, as the handle's only user. Keeps no pointer.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvloft_sequence_append(
+    sequence: *mut kvloft_sequence,
+    request: *const kvloft_append_request,
+) -> kvloft_status {
+    // SAFETY: the header's pointer rules.
+    boundary(|| unsafe {
+        let (sequence, given) = (handle::exclusive(sequence)?, self::request(request, "request")?);
+        ensure!(given.flags == 0, Unsupported, "the request sets a flag that this version lacks");
+        sequence.append(array(given.tokens, given.n_tokens, "tokens")?, &media(given.media, given.n_media)?)
+    })
+}
+
+/// Makes a sequence with the same tokens, which holds the same resident pages. Pages that were not published
+/// are the engine's to copy.
+///
+/// Threads: any, several at once. Keeps no pointer. End `*out_fork` with `kvloft_sequence_free`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvloft_sequence_fork(
+    sequence: *const kvloft_sequence,
+    out_fork: *mut *mut kvloft_sequence,
+) -> kvloft_status {
+    // SAFETY: the header's pointer rules.
+    boundary(|| unsafe {
+        let out = new_handle(out_fork, "out_fork")?;
+        *out = handle::create(handle::shared(sequence)?.fork()?);
+        Ok(())
+    })
+}
+
+/// Keeps the first `n_tokens`, and lets go of the resident pages of blocks that are no longer whole. To go
+/// on from the middle of a resident block, copy its page first.
+///
+/// Threads: any, as the handle's only user. Keeps no pointer.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvloft_sequence_trim(
+    sequence: *mut kvloft_sequence,
+    n_tokens: usize,
+) -> kvloft_status {
+    // SAFETY: the header's pointer rules.
+    boundary(|| unsafe { handle::exclusive(sequence) }?.trim(n_tokens))
+}
+
+/// Lists the resident pages that hold the sequence's leading blocks. `*out_count` is their number, and the
+/// first `capacity` are written. They are the cache's: read them, and neither write nor free them.
+///
+/// Threads: any, several at once. Keeps no pointer.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvloft_sequence_pages(
+    sequence: *const kvloft_sequence,
+    out_pages: *mut u32,
+    capacity: usize,
+    out_count: *mut usize,
+) -> kvloft_status {
+    // SAFETY: the header's pointer rules.
+    boundary(|| unsafe {
+        let out_count = output(out_count, "out_count")?.write(0);
+        let pages = handle::shared(sequence)?.pages()?;
+        *out_count = Listing::new(out_pages, capacity, "out_pages")?.fill(pages.iter().copied());
+        Ok(())
+    })
+}
+
+/// Frees a sequence, and unpins its resident pages, which stay cached. Its leases and operations stay valid.
 ///
 /// Threads: any, as the handle's only user. Takes `sequence`.
 #[unsafe(no_mangle)]

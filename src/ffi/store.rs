@@ -1,6 +1,9 @@
 //! The store handle.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::{
+    ffi::{c_char, c_int, c_void},
+    time::Duration,
+};
 
 use super::{
     args::{Growable, Reply, array, new_handle, options, output, request, text},
@@ -10,6 +13,7 @@ use super::{
     status::{boundary, kvloft_status},
 };
 use crate::{
+    Result,
     error::ensure,
     key::{IdentityDigest, Selector, Tenant},
     op::{Lane, Limits},
@@ -141,7 +145,7 @@ unsafe fn run_batch(
         let mut loan = Items::borrow(store, batch.into(), items, n_items, stride)?;
         batch.check(&loan.items)?;
         let lane = if batch == Batch::Put { Lane::Write } else { Lane::Read };
-        Launch { store, lane, timeout_ms, bytes_total: loan.bytes(), out_op }.run(
+        Launch { runner: store, lane, timeout_ms, bytes_total: loan.bytes(), out_op }.run(
             store,
             move |store, control| {
                 control.allow_late_retirement();
@@ -225,7 +229,8 @@ unsafe impl Growable for kvloft_purge_request {}
 
 /// Removes objects for good, slowest tier first, and gives the most that one tier held; `out_count` may be
 /// NULL. It fails, naming the tier, if one cannot be reached. What is borrowed stays readable for its
-/// borrower. The bytes are not overwritten until their room is used again.
+/// borrower. The bytes are not overwritten until their room is used again. It also takes the resident
+/// blocks of the caches that were opened on this handle, as `kvloft_cache_purge` does.
 ///
 /// Threads: any. Keeps no pointer.
 #[unsafe(no_mangle)]
@@ -236,7 +241,20 @@ pub unsafe extern "C" fn kvloft_store_purge(
 ) -> kvloft_status {
     // SAFETY: the header's pointer rules.
     boundary(|| unsafe {
-        let (store, request) = (handle::shared(store)?, self::request(request, "request")?);
+        let store = handle::shared(store)?;
+        purge(request, out_count, |selector, timeout| store.purge(selector, &store.control(timeout)))
+    })
+}
+
+/// Safety: the header's pointer rules.
+pub(super) unsafe fn purge(
+    request: *const kvloft_purge_request,
+    out_count: *mut u64,
+    run: impl FnOnce(&Selector<'_>, Option<Duration>) -> Result<u64>,
+) -> Result<()> {
+    // SAFETY: by this function's contract.
+    unsafe {
+        let request = self::request(request, "request")?;
         let out_count = (!out_count.is_null()).then(|| output(out_count, "out_count")).transpose()?;
         let salt = array(request.salt.cast::<u8>(), request.salt_size, "salt")?;
         let prefix = super::args::optional_text(request.prefix);
@@ -251,10 +269,10 @@ pub unsafe extern "C" fn kvloft_store_purge(
             Invalid,
             "the request sets no prefix, salt or identity; a prefix of \"\" purges all"
         );
-        let count = store.purge(&selector, &store.control(timeout(request.timeout_ms)))?;
+        let count = run(&selector, timeout(request.timeout_ms))?;
         out_count.map(|out_count| out_count.write(count));
         Ok(())
-    })
+    }
 }
 
 pub const KVLOFT_TIER_MEMORY: u32 = 1;

@@ -22,7 +22,7 @@ use crate::{
 };
 
 /// Safety: the event is NULL, or stays live until the work has retired.
-unsafe fn event(event: *mut c_void) -> Option<EngineEvent> {
+pub(super) unsafe fn event(event: *mut c_void) -> Option<EngineEvent> {
     // SAFETY: by this function's contract.
     (!event.is_null()).then(|| unsafe { EngineEvent::new(event) })
 }
@@ -84,7 +84,7 @@ pub unsafe extern "C" fn kvloft_cache_save(
         clear_handle(out_op);
         let reply = Reply::new(out_result, "out_result")?;
         let (cache, given) = (handle::shared(cache)?, self::request(request, "request")?);
-        let (pool, sequence) = (&handle::shared(given.pool)?.pool, handle::shared(given.sequence)?.clone());
+        let (pool, sequence) = (&handle::shared(given.pool)?.pool, handle::shared(given.sequence)?);
         let save = Save {
             first_block: given.first_block,
             address: address(given.space, given.shard, given.variant)?,
@@ -92,10 +92,11 @@ pub unsafe extern "C" fn kvloft_cache_save(
             after: event(given.after_event),
         };
         let numbers = page_numbers(given.pages, given.n_pages, "pages")?;
-        cache.check_save(&sequence, &save, numbers.len())?;
-        let (store, pages) = (cache.store(), pool.read(numbers)?);
+        let store = cache.check_save(sequence, &save, numbers.len())?;
+        // The fork keeps the keys as they are now, and the resident pages from being evicted.
+        let (sequence, pages) = (sequence.fork()?, pool.read(numbers)?);
         let launch = Launch {
-            store,
+            runner: store,
             lane: Lane::Write,
             timeout_ms: given.timeout_ms,
             bytes_total: pages.bytes(),
@@ -164,11 +165,12 @@ pub unsafe extern "C" fn kvloft_cache_load(
         let (cache, given) = (handle::shared(cache)?, self::request(request, "request")?);
         let (pool, lease) = (&handle::shared(given.pool)?.pool, cache.leases().get(given.lease)?);
         let mut pages = pool.write(page_numbers(given.pages, given.n_pages, "pages")?)?;
+        cache.check_loadable(&pages)?;
         let mut load = Load::new(&lease, given.first_part, &pages)?;
         let (layers, signals) = (!out_layers.is_null()).then(|| Layers::new(pool)).unzip();
         (load.after, load.signals) = (event(given.after_event), signals);
-        let (store, bytes_total) = (cache.store(), pages.bytes());
-        Launch { store, lane: Lane::Read, timeout_ms: given.timeout_ms, bytes_total, out_op }.run(
+        let (store, bytes_total) = (cache.store()?, pages.bytes());
+        Launch { runner: store, lane: Lane::Read, timeout_ms: given.timeout_ms, bytes_total, out_op }.run(
             cache,
             move |cache, control| {
                 let prefix = cache.load(load, &mut pages, control);
@@ -274,8 +276,13 @@ pub unsafe extern "C" fn kvloft_pool_copy(
         let mut to = target.pool.write(page_numbers(given.to_pages, given.n_pages, "to_pages")?)?;
         to.check_copy(&from)?;
         let (store, after) = (&target.store, event(given.after_event));
-        let launch =
-            Launch { store, lane: Lane::Read, timeout_ms: given.timeout_ms, bytes_total: to.bytes(), out_op };
+        let launch = Launch {
+            runner: store,
+            lane: Lane::Read,
+            timeout_ms: given.timeout_ms,
+            bytes_total: to.bytes(),
+            out_op,
+        };
         launch.run(store, move |store, control| {
             await_event(after, control)?;
             to.copy_from(&from, store.copier(), control)

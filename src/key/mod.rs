@@ -1,11 +1,13 @@
 //! Identities, scopes, block keys and object names. `docs/formats.md` gives the derivation.
 
+mod chain;
 mod encode;
 mod identity;
 mod name;
 pub mod routing;
 mod scope;
 
+pub(crate) use chain::Chain;
 pub use identity::{Identity, IdentityDigest, Space, SpaceKind};
 pub(crate) use name::BlockName;
 pub use name::{Name, NameBuf, Selector, Variant};

@@ -1,4 +1,4 @@
-//! What one request adds to the identity, and the keys of its blocks.
+//! What one request adds to the identity.
 
 use super::{
     Digest,
@@ -7,6 +7,7 @@ use super::{
 use crate::{Result, error::ensure};
 
 const MAX_SALT_BYTES: usize = 1 << 16;
+const MAX_NAME_BYTES: usize = 1 << 12;
 
 /// Anything that changes the weights for a request, such as a LoRA adapter or a control vector.
 #[derive(Clone, Copy, Debug)]
@@ -30,6 +31,8 @@ pub struct Scope<'a> {
     /// In the order in which the engine applies them.
     pub adapters: Vec<Adapter>,
     pub media: Vec<Media>,
+    /// What routers call the adapters. It enters events, and never a key.
+    pub adapter_name: &'a str,
 }
 
 /// A salt as object names spell it.
@@ -47,9 +50,18 @@ impl Tenant {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Key(pub [u8; 16]);
 
+impl From<&Digest> for Key {
+    #[inline]
+    fn from(digest: &Digest) -> Self {
+        Self(shorten(digest))
+    }
+}
+
 impl Scope<'_> {
-    /// The key of each whole block.
-    pub(crate) fn keys(&self, identity: &Digest, tokens: &[u32], block_tokens: usize) -> Result<Vec<Key>> {
+    /// What the first block's digest is chained to.
+    pub(super) fn digest(&self, identity: &Digest) -> Result<Digest> {
+        let name = self.adapter_name.len();
+        ensure!(name <= MAX_NAME_BYTES, Limit, "the adapter's name has more than {MAX_NAME_BYTES} bytes");
         let mut fields = Fields::default();
         fields.bytes(Tag::Identity, identity).bytes(Tag::Salt, self.salt);
         for adapter in &self.adapters {
@@ -58,32 +70,6 @@ impl Scope<'_> {
                 .bytes(Tag::Adapter, &adapter.digest)
                 .bytes(Tag::AdapterScale, &adapter.scale.to_le_bytes());
         }
-        let mut chain = fields.derive("kvloft scope 1");
-
-        let len = tokens.len() as u64;
-        for Media { position, n_tokens, .. } in &self.media {
-            let inside = *n_tokens > 0 && position.checked_add(*n_tokens).is_some_and(|end| end <= len);
-            ensure!(
-                inside,
-                Invalid,
-                "media of {n_tokens} tokens at {position} does not lie within the {len} tokens"
-            );
-        }
-        let mut media = self.media.clone();
-        media.sort_unstable();
-        let mut media = media.iter().peekable();
-
-        let mut fields = Fields::default();
-        let keys = tokens.chunks_exact(block_tokens).enumerate().map(|(index, block)| {
-            fields.tokens(block);
-            let end = ((index + 1) * block_tokens) as u64;
-            while let Some(item) = media.next_if(|item| item.position < end) {
-                fields.bytes(Tag::Media, &item.digest);
-                fields.number(Tag::MediaPosition, item.position).number(Tag::MediaLength, item.n_tokens);
-            }
-            chain = fields.chain(&chain);
-            Key(shorten(&chain))
-        });
-        Ok(keys.collect())
+        Ok(fields.derive("kvloft scope 1"))
     }
 }

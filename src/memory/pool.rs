@@ -79,6 +79,12 @@ impl Pool {
         Ok(())
     }
 
+    /// Says whether a view or a transfer holds a page. No hold begins or ends until it is dropped.
+    pub(crate) fn held(&self) -> impl Fn(u32) -> bool {
+        let holders = self.holders.lock();
+        move |page| holders.contains_key(&page)
+    }
+
     /// Holds all of the pages or none, beside other readers. A page that has a writer is busy.
     pub fn read(self: &Arc<Self>, pages: &[u32]) -> Result<Pages<ReadOnly>> {
         self.hold(pages, false)

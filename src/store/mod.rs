@@ -32,6 +32,7 @@ pub(crate) use object::Pinned;
 pub use object::Reservation;
 use parking_lot::Mutex;
 pub use report::TierStats;
+pub use url::MAX_TIERS;
 
 use self::stack::Stack;
 use crate::{
@@ -95,11 +96,18 @@ impl Default for StoreOptions {
     }
 }
 
+/// State outside the store that a purge must reach too.
+pub(crate) trait Purgeable: Send + Sync {
+    /// After this, nothing that it took may start on its way to the store.
+    fn purge(&self, selector: &Selector<'_>, control: &Control) -> Result<u64>;
+}
+
 struct Shared {
     queue: Queue,
     stack: Arc<Stack>,
     regions: Regions,
     claims: Mutex<Vec<Weak<object::Claim>>>,
+    purgeables: Mutex<Vec<Weak<dyn Purgeable>>>,
     /// How long the last reference waits for writes behind, and for the tiers to close.
     patience: Duration,
 }
@@ -134,6 +142,7 @@ impl Store {
             stack: Stack::connect(&url::parse(url.as_ref())?, &options)?,
             regions: Regions::default(),
             claims: Mutex::default(),
+            purgeables: Mutex::default(),
             patience: options.timeout,
         })))
     }
@@ -177,9 +186,17 @@ impl Store {
         }
     }
 
-    /// As a batch of `Exists`, for a caller that needs only the outcomes.
-    pub(crate) fn contains(&self, items: &mut [Item<'_>], control: &Control) -> Result<()> {
-        self.0.stack.look_up(items, |tier, items| tier.contains(items, control))
+    /// As a batch of `Exists`, for a caller that needs only the outcomes, and the tier that has each item.
+    pub(crate) fn locate(&self, items: &mut [Item<'_>], control: &Control) -> (Vec<usize>, Result<()>) {
+        let (mut tiers, mut open) = (vec![0; items.len()], Vec::from_iter(0..items.len()));
+        let result = self.0.stack.fall_through(items, |tier, level, items| {
+            let result = level.run(items, |tier, items| tier.contains(items, control));
+            open.iter().for_each(|&index| tiers[index] = tier);
+            let mut asked = items.iter();
+            open.retain(|_| asked.next().is_some_and(|item| !item.outcome.settles()));
+            result
+        });
+        (tiers, result)
     }
 
     /// Marks as done the items that a put would find in the fastest tier, and sees that the slower ones get
@@ -213,8 +230,17 @@ impl Store {
         self.0.flush_behind(control)
     }
 
-    /// Removes objects for good, pinned or not, and says how many.
+    pub(crate) fn purge_too(&self, other: Weak<dyn Purgeable>) {
+        let mut purgeables = self.0.purgeables.lock();
+        purgeables.retain(|known| known.strong_count() > 0);
+        purgeables.push(other);
+    }
+
+    /// Removes objects for good, pinned or not, and says how many. It also takes the resident pages of the
+    /// caches that were opened on this connection.
     pub fn purge(&self, selector: &Selector<'_>, control: &Control) -> Result<u64> {
+        let others: Vec<_> = self.0.purgeables.lock().iter().filter_map(Weak::upgrade).collect();
+        others.iter().try_for_each(|other| other.purge(selector, control).map(drop))?;
         self.0.queue.wait_for(Lane::Write, Until::Done, control)?;
         self.purge_claims(selector);
         self.0.stack.purge(selector, control)
@@ -243,6 +269,10 @@ impl Store {
             };
             self.0.stack.levels.iter().try_for_each(unregister)
         })
+    }
+
+    pub(crate) fn queue(&self) -> &Queue {
+        &self.0.queue
     }
 
     pub(crate) fn regions(&self) -> &Regions {

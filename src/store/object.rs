@@ -17,6 +17,10 @@ pub struct Pinned {
 }
 
 impl Pinned {
+    pub fn store(&self) -> &Store {
+        &self.store
+    }
+
     /// Verifies the object, and promotes it. A damaged copy is dropped for the next tier's; `None` if no
     /// tier has a good one.
     pub fn open(&self, control: &Control) -> Result<Option<Borrow>> {

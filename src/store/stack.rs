@@ -43,7 +43,7 @@ pub struct Epoch(u64);
 
 impl Outcome {
     /// Whether no slower tier need be asked.
-    fn settles(self) -> bool {
+    pub(super) fn settles(self) -> bool {
         matches!(self, Self::Done | Self::WrongSize)
     }
 

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use kvloft::{
-    cache::Save,
+    cache::{Query, Save},
     memory::{Copier, Element, Extent, Order, Pool, Region, Shape, nixl},
 };
 
@@ -93,7 +93,7 @@ fn check_pair(
     let saved = fixture.cache.save(&sequence, Save::default(), &held, &control());
     assert_eq!(saved.prefix.result.map(|()| (saved.prefix.blocks, saved.written)).unwrap(), (count, count));
 
-    let (_, lease) = fixture.cache.acquire(&sequence, 0, &control()).unwrap();
+    let (_, lease) = fixture.cache.acquire(&sequence, Query::default(), &control()).unwrap();
     let stored = (0..count).map(|part| lease.borrow(part, &control()).unwrap().unwrap().bytes().to_vec());
     assert!(stored.collect::<Vec<_>>().concat() == blocks, "the stored form, {case}");
 

@@ -10,7 +10,7 @@ mod transfers;
 use std::time::Duration;
 
 use kvloft::{
-    cache::{Cache, CacheOptions, Load, Sequence},
+    cache::{Cache, CacheOptions, Load, Query, Sequence},
     key::{Identity, Scope},
     memory::{Layers, Pages, Prefix, Writable},
     op::Control,
@@ -51,7 +51,8 @@ impl Fixture {
         pages: &Pages<Writable>,
         by_layers: bool,
     ) -> Load {
-        let (_, lease) = self.cache.acquire(sequence, shard, &control()).unwrap();
+        let (_, lease) =
+            self.cache.acquire(sequence, Query { shard, ..Query::default() }, &control()).unwrap();
         let mut load = Load::new(&lease, 0, pages).unwrap();
         load.signals = by_layers.then(|| Layers::new(pages.pool()).1);
         load

@@ -5,7 +5,7 @@ use std::{fs::File, os::unix::fs::FileExt, thread, time::Duration};
 use fastrand::Rng;
 use kvloft::{
     ErrorKind,
-    cache::{Address, Save},
+    cache::{Address, Query, Save},
     memory::{Element, Layers},
     op::Control,
 };
@@ -32,7 +32,7 @@ fn save(fixture: &Fixture, engine: &Engine, pages: &[u32], first_block: usize, s
 }
 
 fn matched(fixture: &Fixture) -> usize {
-    fixture.cache.find(&fixture.sequence(1, 6), &control()).unwrap().n_tokens
+    fixture.cache.find(&fixture.sequence(1, 6), Query::default(), &control()).unwrap().n_tokens
 }
 
 fn arena(fixture: &Fixture) -> (File, Vec<u8>) {
@@ -98,7 +98,7 @@ fn a_save_writes_only_what_is_missing_and_stops_where_room_ends() {
         assert_eq!(save(&fixture, &source, &[], 0, 0), (0, 0));
 
         let small = Fixture::new(true, "2MiB", 1);
-        let fit = small.cache.store().capacity().unwrap() as usize / PAGE_BYTES;
+        let fit = small.cache.store().unwrap().capacity().unwrap() as usize / PAGE_BYTES;
         assert!((1..6).contains(&fit));
         assert_eq!(save(&small, &source, &PAGES, 0, 0), (fit, fit));
         assert_eq!(matched(&small), fit);
@@ -123,7 +123,10 @@ fn shards_are_stored_apart_and_mla_ranks_share_one() {
     let shared = Fixture::new(true, "8MiB", 1);
     assert_eq!(save(&shared, &ranks[0], &PAGES, 0, 0), (6, 6));
     assert_eq!(save(&shared, &engine("L|KBNGHD", 0.0, 1), &PAGES, 0, 0), (6, 0));
-    assert_eq!(shared.cache.store().list(0, &shared.cache.store().control(None)).unwrap().len(), 6);
+    assert_eq!(
+        shared.cache.store().unwrap().list(0, &shared.cache.store().unwrap().control(None)).unwrap().len(),
+        6
+    );
 }
 
 #[test]

@@ -8,8 +8,10 @@ mod decoding;
 mod dynamo;
 mod ours;
 mod replay;
+#[path = "../../common/report.rs"]
 mod report;
 mod smg;
+#[path = "../../common/trace.rs"]
 mod trace;
 mod workload;
 

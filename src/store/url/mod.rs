@@ -15,7 +15,7 @@ use crate::{
 };
 
 const MAX_URL_BYTES: usize = 1 << 16;
-const MAX_TIERS: usize = 8;
+pub const MAX_TIERS: usize = 8;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum TierUrl {

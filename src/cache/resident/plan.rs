@@ -1,0 +1,193 @@
+//! Choosing the blocks to evict, apart from evicting them, so that a request can be asked about first.
+
+use std::{
+    cmp::Reverse,
+    collections::BinaryHeap,
+    ops::Bound::{Excluded, Unbounded},
+};
+
+use super::{
+    PageList,
+    classes::{Class, ClassId, PURGED},
+    tree::{Id, Node, Tree, halves},
+};
+use crate::key::{Key, Tenant};
+
+/// The lowest goes first: a rank, a block, and whether it is listed in its class.
+type Candidate = (u64, Id, bool);
+
+/// Blocks that are about to go, tails first. Their parents' counts of children are lowered already.
+#[derive(Default)]
+pub struct Plan {
+    victims: Vec<(Id, bool)>,
+    candidates: BinaryHeap<Reverse<Candidate>>,
+}
+
+/// Which blocks an eviction may take. Purged ones are always taken, and first.
+#[derive(Clone, Copy)]
+pub struct Choice {
+    pub classes: u64,
+    pub max_priority: i8,
+    /// How many blocks of those classes must stay.
+    pub protected: usize,
+    pub target: usize,
+    pub most: usize,
+}
+
+/// An evicted block, as the store names it.
+pub struct Departed {
+    pub tenant: Tenant,
+    pub key: Key,
+    pub parent: Option<Key>,
+    pub priority: i8,
+    pub page: u32,
+}
+
+impl Choice {
+    fn admits(&self, class: &Class) -> bool {
+        class.marks.classes & self.classes != 0 && class.marks.priority <= self.max_priority
+    }
+}
+
+impl Tree {
+    #[inline]
+    fn rank(&self, node: &Node) -> u64 {
+        let priority = self.classes.0[usize::from(node.class)].marks.priority;
+        if node.class == PURGED { 0 } else { self.learning.ranker().rank(node.usage(priority)).max(1) }
+    }
+
+    /// Plans to evict the lowest ranks, and says how many. `is_busy` is asked about pages.
+    pub fn plan(&mut self, choice: Choice, is_busy: impl Fn(u32) -> bool) -> usize {
+        let Plan { mut victims, mut candidates } = std::mem::take(&mut self.plan);
+        let mut eligible = 0;
+        for (id, class) in self.classes.0.iter().enumerate().filter(|(_, class)| class.blocks > 0) {
+            if id as ClassId == PURGED || choice.admits(class) {
+                let firsts = class.tails.iter().filter_map(|tails| tails.first());
+                candidates.extend(firsts.map(|&(_, id)| Reverse((self.rank(self.node(id)), id, true))));
+                eligible += if id as ClassId == PURGED { 0 } else { class.blocks };
+            }
+        }
+        let mut spare = eligible.saturating_sub(choice.protected);
+        // A parent mostly ranks as its child did, and then need not pass through the heap.
+        let mut next = None;
+        while victims.len() < choice.most
+            && let Some((_, id, is_listed)) = next.take().or_else(|| candidates.pop().map(|lowest| lowest.0))
+        {
+            let Node { class, level, last_use, page, parent, .. } = *self.node(id);
+            if class != PURGED && (victims.len() >= choice.target || spare == 0) {
+                break;
+            }
+            if is_listed {
+                let tails = &self.classes.0[usize::from(class)].tails[usize::from(level)];
+                let after = tails.range((Excluded((last_use, id)), Unbounded)).next();
+                candidates.extend(after.map(|&(_, id)| Reverse((self.rank(self.node(id)), id, true))));
+            }
+            if is_busy(page) {
+                continue;
+            }
+            spare -= usize::from(class != PURGED);
+            victims.push((id, is_listed));
+            self.node_mut(parent).children -= 1;
+            let node = self.node(parent);
+            if node.is_evictable()
+                && (node.class == class || choice.admits(&self.classes.0[usize::from(node.class)]))
+            {
+                let exposed = (self.rank(node), parent, false);
+                match candidates.peek() {
+                    Some(lowest) if lowest.0.0 < exposed.0 => candidates.push(Reverse(exposed)),
+                    _ => next = Some(exposed),
+                }
+            }
+        }
+        candidates.clear();
+        self.plan = Plan { victims, candidates };
+        self.plan.victims.len()
+    }
+
+    /// Plans to evict up to `most` of these unpinned blocks, which are a whole subtree with heads first.
+    pub fn plan_subtree(&mut self, ids: &[Id], most: usize) -> usize {
+        let tails_first = ids.iter().rev().take(most);
+        self.plan.victims.extend(tails_first.map(|&id| (id, self.nodes[id as usize].is_evictable())));
+        for &(id, _) in &self.plan.victims {
+            let parent = self.nodes[id as usize].parent;
+            self.nodes[parent as usize].children -= 1;
+        }
+        self.plan.victims.len()
+    }
+
+    pub fn abandon_plan(&mut self) {
+        for (id, _) in self.plan.victims.drain(..) {
+            let parent = self.nodes[id as usize].parent;
+            self.nodes[parent as usize].children += 1;
+        }
+    }
+
+    /// The planned blocks that were not purged, heads first.
+    pub fn departing(&self) -> Vec<Departed> {
+        let mut previous: Option<(Id, Tenant)> = None;
+        let live = self.plan.victims.iter().rev().filter(|(id, _)| self.node(*id).class != PURGED);
+        live.map(|&(id, _)| {
+            let (node, parent) = (self.node(id), self.node(self.node(id).parent));
+            let known = previous.filter(|(above, _)| *above == node.parent).map(|(_, tenant)| tenant);
+            let tenant = previous.insert((id, known.unwrap_or_else(|| self.tenant(id)))).1;
+            let priority = self.classes.0[usize::from(node.class)].marks.priority;
+            let parent = (!parent.is_root()).then_some(parent.key);
+            Departed { tenant, key: node.key, parent, priority, page: node.page }
+        })
+        .collect()
+    }
+
+    /// Evicts what was planned. The policy learns only from evictions `for_room`.
+    pub fn carry_out(&mut self, for_room: bool, freed: &mut PageList) {
+        let mut victims = std::mem::take(&mut self.plan.victims);
+        freed.extend(victims.iter().map(|&(id, _)| self.node(id).page));
+        let entries = self.blocks;
+        self.blocks -= victims.len();
+        for &(id, is_listed) in &victims {
+            let node = &self.nodes[id as usize];
+            if is_listed {
+                self.classes.unlist(id, node);
+            }
+            self.classes.get(node.class).blocks -= 1;
+            self.owned.flip(node.page);
+            if node.class != PURGED {
+                if for_room {
+                    self.learning.ranker().evict(halves(node.key)[1], node.usage(0), self.now, entries);
+                }
+                self.journal.iter_mut().for_each(|journal| journal.removed(node.key));
+            }
+            self.free(id);
+            // A freed node looks pinned, so that it is not listed below.
+            self.node_mut(id).pins = 1;
+        }
+        for (id, _) in victims.drain(..) {
+            let parent = self.node(id).parent;
+            if self.node(parent).pins == 0 {
+                let is_empty_root = self.node(parent).is_root() && self.node(parent).children == 0;
+                self.settle(parent);
+                self.node_mut(parent).pins += u32::from(is_empty_root);
+            }
+        }
+        self.plan.victims = victims;
+    }
+
+    /// Hides a tenant's blocks, pinned or not, and says how many. Later evictions hand their pages back.
+    pub fn purge(&mut self, root: Id) -> usize {
+        let ids = self.subtree(root);
+        for &id in ids.iter().rev() {
+            self.hide(id);
+            let node = &mut self.nodes[id as usize];
+            if node.is_root() {
+                node.class = PURGED;
+                continue;
+            }
+            self.journal.iter_mut().for_each(|journal| journal.removed(node.key));
+            if node.is_evictable() {
+                self.classes.unlist(id, node);
+            }
+            self.classes.reassign(node, PURGED);
+            self.settle(id);
+        }
+        ids.len() - 1
+    }
+}

@@ -1,0 +1,346 @@
+//! The resident blocks: a tree for each tenant, and one table over all their keys.
+//!
+//! A block is resident only with all those before it. So a pin on a tail protects its chain, and a match
+//! is a binary search.
+
+use std::sync::atomic::AtomicU64;
+
+use bytemuck::allocation::try_zeroed_vec;
+use hashbrown::HashTable;
+
+use super::{
+    classes::{ClassId, Classes, PURGED, ROOTS},
+    journal::Journal,
+    plan::Plan,
+};
+use crate::{
+    Error, Result,
+    error::{ensure, error},
+    key::{Digest, Key, Tenant},
+    policy::{Policy, Ranker, Tuner, Usage},
+    sys,
+};
+
+pub type Id = u32;
+pub const NONE: Id = Id::MAX;
+
+/// A block, or a tenant's root, whose key is the tenant's digest.
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+pub struct Node {
+    pub key: Key,
+    pub last_use: u64,
+    pub page: u32,
+    pub parent: Id,
+    first_child: Id,
+    /// Also links the free nodes.
+    next_sibling: Id,
+    previous_sibling: Id,
+    pub children: u32,
+    /// Its own holds, and one for each pinned child.
+    pub pins: u32,
+    /// The same count for leases alone.
+    pub leases: u32,
+    pub class: ClassId,
+    pub level: u8,
+}
+
+impl Node {
+    pub fn is_root(&self) -> bool {
+        self.parent == NONE
+    }
+
+    /// Exactly these are listed in their class.
+    pub fn is_evictable(&self) -> bool {
+        self.children == 0 && self.pins == 0 && !self.is_root()
+    }
+
+    pub fn usage(&self, priority: i8) -> Usage {
+        Usage { last_use: self.last_use, level: self.level, priority }
+    }
+}
+
+/// The first and the second 64 bits of a key.
+pub fn halves(key: Key) -> [u64; 2] {
+    bytemuck::cast(key.0)
+}
+
+/// The seed keeps a tenant from choosing prompts that crowd one bucket.
+fn hash(seed: u64, key: Key) -> u64 {
+    let product = u128::from(halves(key)[0] ^ seed) * u128::from(halves(key)[1] ^ seed.rotate_left(32));
+    (product >> 64) as u64 ^ product as u64
+}
+
+pub struct Learning {
+    policy: Policy,
+    tuner: Tuner,
+    history: Vec<AtomicU64>,
+}
+
+impl Learning {
+    pub fn ranker(&self) -> Ranker<'_> {
+        Ranker { policy: self.policy, tuner: &self.tuner, history: &self.history }
+    }
+}
+
+/// Which pages are the cache's.
+pub struct Owned {
+    bits: Vec<u64>,
+    n_pages: u32,
+}
+
+impl Owned {
+    pub fn check_free(&self, page: u32) -> Result<()> {
+        ensure!(page < self.n_pages, Invalid, "page {page} is outside a pool of {} pages", self.n_pages);
+        let is_free = self.bits[page as usize / 64] >> (page % 64) & 1 == 0;
+        ensure!(is_free, Invalid, "page {page} holds another resident block, or is listed twice");
+        Ok(())
+    }
+
+    pub fn flip(&mut self, page: u32) {
+        self.bits[page as usize / 64] ^= 1 << (page % 64);
+    }
+}
+
+pub struct Tree {
+    pub nodes: Vec<Node>,
+    first_free: Id,
+    table: HashTable<Id>,
+    seed: u64,
+    pub classes: Classes,
+    pub learning: Learning,
+    pub owned: Owned,
+    pub journal: Option<Journal>,
+    pub plan: Plan,
+    /// The policy's time.
+    pub now: u64,
+    /// Purged ones included.
+    pub blocks: usize,
+    pub pinned: usize,
+    pub leased: usize,
+    /// Set while it changes, so that a panic leaves it unusable and not wrong.
+    pub is_torn: bool,
+}
+
+impl Tree {
+    /// Takes the room for `capacity` blocks at once, so that no publish waits for the table to grow.
+    pub fn new(n_pages: u32, capacity: usize, policy: Policy, journal: Option<Journal>) -> Result<Self> {
+        let no_memory = || error!(NoSpace, "there is no memory to keep track of {capacity} blocks");
+        let (mut nodes, mut table, mut history) = (Vec::new(), HashTable::new(), Vec::new());
+        nodes.try_reserve_exact(capacity + capacity / 64 + 64).map_err(|_| no_memory())?;
+        // At half its load, removals seldom leave the tombstones that force a rehash.
+        table.try_reserve(capacity + capacity / 2, |_| 0).map_err(|_| no_memory())?;
+        history.try_reserve_exact(policy.history_words(capacity)).map_err(|_| no_memory())?;
+        history.resize_with(policy.history_words(capacity), AtomicU64::default);
+        let bits = try_zeroed_vec((n_pages as usize).div_ceil(64)).map_err(|()| no_memory())?;
+        Ok(Self {
+            nodes,
+            first_free: NONE,
+            table,
+            seed: sys::host::random().map_err(|cause| Error::io("get a random seed", cause))?,
+            classes: Classes::new(),
+            learning: Learning { policy, tuner: Tuner::default(), history },
+            owned: Owned { bits, n_pages },
+            journal,
+            plan: Plan::default(),
+            now: 0,
+            blocks: 0,
+            pinned: 0,
+            leased: 0,
+            is_torn: false,
+        })
+    }
+
+    pub fn node(&self, id: Id) -> &Node {
+        &self.nodes[id as usize]
+    }
+
+    pub fn node_mut(&mut self, id: Id) -> &mut Node {
+        &mut self.nodes[id as usize]
+    }
+
+    /// A node and those before it, up to and with its root.
+    pub fn lineage(&self, id: Id) -> impl Iterator<Item = Id> {
+        std::iter::successors(Some(id), |&id| Some(self.node(id).parent).filter(|&parent| parent != NONE))
+    }
+
+    pub fn tenant(&self, id: Id) -> Tenant {
+        Tenant(self.node(self.lineage(id).last().unwrap_or(id)).key.0)
+    }
+
+    /// A node and all that follow it, each before its children.
+    pub fn subtree(&self, top: Id) -> Vec<Id> {
+        let (mut ids, mut done) = (vec![top], 0);
+        while let Some(&id) = ids.get(done) {
+            let mut child = self.node(id).first_child;
+            while child != NONE {
+                ids.push(child);
+                child = self.node(child).next_sibling;
+            }
+            done += 1;
+        }
+        ids
+    }
+
+    pub fn roots(&self) -> Vec<Id> {
+        self.table.iter().copied().filter(|&id| self.node(id).is_root()).collect()
+    }
+
+    pub fn find(&self, key: Key) -> Option<Id> {
+        self.table.find(hash(self.seed, key), |&id| self.node(id).key == key).copied()
+    }
+
+    /// How many leading blocks are resident, if the first `known` are, and the last of them.
+    pub fn longest(&self, digests: &[Digest], known: usize) -> (usize, Option<Id>) {
+        let find = |digest: &Digest| self.find(digest.into());
+        let blocks = match digests.get(known).and_then(find) {
+            Some(_) => known + 1 + digests[known + 1..].partition_point(|digest| find(digest).is_some()),
+            None => known.min(digests.len()),
+        };
+        (blocks, digests[..blocks].last().and_then(find))
+    }
+
+    /// A root lasts while it has pins or children, so the caller must pin it.
+    pub fn root(&mut self, tenant: Tenant) -> Id {
+        self.find(Key(tenant.0)).unwrap_or_else(|| self.add(Key(tenant.0), NONE, NONE, ROOTS, 0))
+    }
+
+    /// Adds a node with no pins, which is not listed as evictable.
+    #[inline]
+    pub fn add(&mut self, key: Key, parent: Id, page: u32, class: ClassId, level: u8) -> Id {
+        let id = if self.first_free == NONE { self.nodes.len() as Id } else { self.first_free };
+        let mut next_sibling = NONE;
+        if let Some(parent) = self.nodes.get_mut(parent as usize) {
+            parent.children += 1;
+            next_sibling = std::mem::replace(&mut parent.first_child, id);
+        }
+        if let Some(sibling) = self.nodes.get_mut(next_sibling as usize) {
+            sibling.previous_sibling = id;
+        }
+        let (first_child, previous_sibling, last_use) = (NONE, NONE, self.now);
+        let (children, pins, leases) = (0, 0, 0);
+        let node = Node {
+            key,
+            last_use,
+            page,
+            parent,
+            first_child,
+            next_sibling,
+            previous_sibling,
+            children,
+            pins,
+            leases,
+            class,
+            level,
+        };
+        match self.nodes.get_mut(id as usize) {
+            Some(free) => self.first_free = std::mem::replace(free, node).next_sibling,
+            None => {
+                // Only roots can pass the room that was taken, so doubling would be waste.
+                if self.nodes.len() == self.nodes.capacity() {
+                    self.nodes.reserve_exact(self.nodes.len() / 8);
+                }
+                self.nodes.push(node);
+            }
+        }
+        let Self { table, nodes, seed, .. } = self;
+        table.insert_unique(hash(*seed, key), id, |&id| hash(*seed, nodes[id as usize].key));
+        id
+    }
+
+    /// After this no match finds the node.
+    #[inline]
+    pub fn hide(&mut self, id: Id) {
+        let hash = hash(self.seed, self.node(id).key);
+        if let Ok(entry) = self.table.find_entry(hash, |&other| other == id) {
+            entry.remove();
+        }
+    }
+
+    /// Frees a childless node that is not listed. Its parent's count of children is the caller's to lower.
+    #[inline]
+    pub fn free(&mut self, id: Id) {
+        let Node { parent, next_sibling, previous_sibling, class, .. } = *self.node(id);
+        if class != PURGED {
+            self.hide(id);
+        }
+        if previous_sibling != NONE {
+            self.node_mut(previous_sibling).next_sibling = next_sibling;
+        } else if parent != NONE {
+            self.node_mut(parent).first_child = next_sibling;
+        }
+        if next_sibling != NONE {
+            self.node_mut(next_sibling).previous_sibling = previous_sibling;
+        }
+        self.node_mut(id).next_sibling = std::mem::replace(&mut self.first_free, id);
+    }
+
+    /// Lists a block that has become evictable, and frees a root that has become useless.
+    pub fn settle(&mut self, id: Id) {
+        let node = &self.nodes[id as usize];
+        if node.is_evictable() {
+            self.classes.list(id, node);
+        } else if node.children == 0 && node.pins == 0 {
+            self.free(id);
+        }
+    }
+
+    pub fn pin(&mut self, mut id: Id) {
+        if self.node(id).is_evictable() {
+            self.classes.unlist(id, &self.nodes[id as usize]);
+        }
+        loop {
+            let node = &mut self.nodes[id as usize];
+            node.pins += 1;
+            if node.pins > 1 || node.is_root() {
+                return;
+            }
+            self.pinned += 1;
+            id = node.parent;
+        }
+    }
+
+    /// A block was in use until its last pin went, so its recency counts from then.
+    pub fn unpin(&mut self, tail: Id) {
+        let mut id = tail;
+        loop {
+            let node = &mut self.nodes[id as usize];
+            node.pins -= 1;
+            if node.pins > 0 || node.is_root() {
+                return self.settle(tail);
+            }
+            node.last_use = self.now;
+            self.pinned -= 1;
+            id = node.parent;
+        }
+    }
+
+    /// How many more blocks would be leased with this one.
+    pub fn unleased(&self, id: Id) -> usize {
+        self.lineage(id).take_while(|&id| self.node(id).leases == 0 && !self.node(id).is_root()).count()
+    }
+
+    /// Counts a lease on a pinned node, or with -1 its end.
+    pub fn count_lease(&mut self, mut id: Id, change: i32) {
+        loop {
+            let node = &mut self.nodes[id as usize];
+            let before = node.leases;
+            node.leases = before.wrapping_add_signed(change);
+            if before.min(node.leases) > 0 || node.is_root() {
+                return;
+            }
+            self.leased = self.leased.wrapping_add_signed(change as isize);
+            id = node.parent;
+        }
+    }
+
+    /// Notes that one more request uses the last `blocks` blocks of a pinned chain.
+    pub fn reuse(&mut self, mut id: Id, blocks: usize) {
+        for _ in 0..blocks {
+            let node = &mut self.nodes[id as usize];
+            node.level = self.learning.ranker().reuse(node.usage(0), self.now);
+            node.last_use = self.now;
+            id = node.parent;
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! A sequence's tokens, and the digests of its blocks, which are derived only as far as they are asked for.
+
+use parking_lot::{Mutex, MutexGuard};
+
+use super::{
+    Digest, Key, Media, Scope,
+    encode::{Fields, Tag},
+};
+use crate::{Result, error::ensure};
+
+const MAX_TOKENS: usize = 1 << 26;
+
+#[derive(Debug)]
+pub struct Chain {
+    scope: Digest,
+    block_tokens: usize,
+    tokens: Vec<u32>,
+    /// In order.
+    media: Vec<Media>,
+    digests: Mutex<Vec<Digest>>,
+}
+
+impl Clone for Chain {
+    fn clone(&self) -> Self {
+        let digests = Mutex::new(self.digests.lock().clone());
+        Self { tokens: self.tokens.clone(), media: self.media.clone(), digests, ..*self }
+    }
+}
+
+impl Chain {
+    pub fn new(identity: &Digest, tokens: &[u32], scope: &Scope<'_>, block_tokens: usize) -> Result<Self> {
+        let (digest, digests) = (scope.digest(identity)?, Mutex::default());
+        let mut chain = Self { scope: digest, block_tokens, tokens: Vec::new(), media: Vec::new(), digests };
+        chain.append(tokens, &scope.media).map(|()| chain)
+    }
+
+    /// The media must lie within the new tokens, so that no earlier key changes.
+    pub fn append(&mut self, tokens: &[u32], media: &[Media]) -> Result<()> {
+        let (start, end) = (self.tokens.len() as u64, (self.tokens.len() + tokens.len()) as u64);
+        ensure!(end <= MAX_TOKENS as u64, Limit, "the sequence has {end} tokens; the limit is {MAX_TOKENS}");
+        for &Media { position, n_tokens, .. } in media {
+            ensure!(
+                n_tokens > 0 && position >= start && position.saturating_add(n_tokens) <= end,
+                Invalid,
+                "media of {n_tokens} tokens at {position} does not lie within tokens {start} to {end}"
+            );
+        }
+        let known = self.media.len();
+        self.media.extend(media);
+        self.media[known..].sort_unstable();
+        self.tokens.extend(tokens);
+        Ok(())
+    }
+
+    pub fn trim(&mut self, n_tokens: usize) {
+        self.tokens.truncate(n_tokens);
+        self.media.truncate(self.media.partition_point(|media| media.position < n_tokens as u64));
+        self.digests.get_mut().truncate(n_tokens / self.block_tokens);
+    }
+
+    pub fn scope(&self) -> &Digest {
+        &self.scope
+    }
+
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    pub fn media(&self) -> &[Media] {
+        &self.media
+    }
+
+    pub fn block_tokens(&self) -> usize {
+        self.block_tokens
+    }
+
+    /// Whole blocks.
+    pub fn blocks(&self) -> usize {
+        self.tokens.len() / self.block_tokens
+    }
+
+    pub fn check_block(&self, block: usize) -> Result<()> {
+        let blocks = self.blocks();
+        ensure!(block < blocks, Invalid, "block is {block}, and the sequence has {blocks} whole blocks");
+        Ok(())
+    }
+
+    /// The block must be a whole one.
+    pub fn key(&self, block: usize) -> Key {
+        Key::from(&self.digests(block + 1)[block])
+    }
+
+    /// All the digests that are known, and those of the first `blocks` whole blocks at least.
+    #[inline]
+    pub fn digests(&self, blocks: usize) -> MutexGuard<'_, Vec<Digest>> {
+        let mut digests = self.digests.lock();
+        if digests.len() < blocks {
+            self.derive(&mut digests, blocks);
+        }
+        digests
+    }
+
+    fn derive(&self, digests: &mut Vec<Digest>, blocks: usize) {
+        let (size, first, mut fields) = (self.block_tokens, digests.len(), Fields::default());
+        let mut chain = *digests.last().unwrap_or(&self.scope);
+        let earlier = self.media.partition_point(|media| media.position < (first * size) as u64);
+        let mut media = self.media[earlier..].iter().peekable();
+        digests.extend((first..blocks).map(|block| {
+            let end = (block + 1) * size;
+            fields.tokens(&self.tokens[end - size..end]);
+            while let Some(item) = media.next_if(|item| item.position < end as u64) {
+                fields.bytes(Tag::Media, &item.digest);
+                fields.number(Tag::MediaPosition, item.position).number(Tag::MediaLength, item.n_tokens);
+            }
+            chain = fields.chain(&chain);
+            chain
+        }));
+    }
+}
