@@ -21,6 +21,9 @@ const MIN_GAIN: f64 = 0.002;
 /// The traffic has changed when the bonuses lose one hit for this many entries, more or less at once.
 const ENTRIES_PER_LOSS: usize = 16;
 const MIN_LOSSES: usize = 64;
+/// The turnovers of LRU that follow a try that won nothing. They double with each such try in a row.
+const PAUSE_TURNOVERS: i64 = 8;
+const MAX_DOUBLINGS: i64 = 5;
 /// An entry that stayed away for this many of LRU's lifetimes has not shown that it is worth keeping.
 const LATE_LIFETIMES: u64 = 6;
 
@@ -41,6 +44,9 @@ pub struct Tuner {
     lead: AtomicI64,
     /// The same, but capped, so that old gains do not hide new losses.
     recent_lead: AtomicI64,
+    failed_tries: AtomicI64,
+    /// How many tunings are still to give no bonuses.
+    pause: AtomicI64,
     /// By the level that each left its entry at.
     uses: [AtomicU32; LEVELS],
     /// By age and by the level before, whether the entry was still there or only remembered.
@@ -57,6 +63,8 @@ impl Default for Tuner {
             eviction_ages: 0.into(),
             lead: 0.into(),
             recent_lead: 0.into(),
+            failed_tries: 0.into(),
+            pause: 0.into(),
             uses: Default::default(),
             reuses: array::from_fn(|_| Default::default()),
         }
@@ -75,6 +83,10 @@ fn count(counter: &AtomicU32) -> u32 {
     let before = counter.load(Relaxed);
     counter.store(before.saturating_add(WEIGHT), Relaxed);
     before
+}
+
+fn pause_after(failed_tries: i64) -> i64 {
+    (PAUSE_TURNOVERS * TUNINGS_PER_TURNOVER as i64) << failed_tries
 }
 
 fn read(counters: &[AtomicU32; LEVELS]) -> PerLevel {
@@ -104,8 +116,10 @@ impl Tuner {
     #[inline]
     pub(super) fn count_reuse(&self, level: usize, age: u64, is_hit: bool) {
         count(&self.reuses[step_of(age as i64 as f64)][level]);
-        let lru_hits = age < self.lru_lifetime.load(Relaxed);
-        if is_hit != lru_hits && self.bonus(LEVELS - 1) != 0 {
+        // LRU's lifetime is an estimate, so a hit just past it is not claimed.
+        let lru = self.lru_lifetime.load(Relaxed);
+        let differs = if is_hit { age - age / 8 > lru } else { age < lru };
+        if differs && self.bonus(LEVELS - 1) != 0 {
             let change = if is_hit { 1 } else { -1 };
             add(&self.lead, change);
             add(&self.recent_lead, change);
@@ -129,6 +143,10 @@ impl Tuner {
 
     #[cold]
     fn start_again(&self) {
+        let failed_before = self.failed_tries.load(Relaxed).clamp(0, MAX_DOUBLINGS);
+        let has_failed = self.lead.load(Relaxed) <= 0;
+        self.failed_tries.store(if has_failed { failed_before + 1 } else { 0 }, Relaxed);
+        self.pause.store(if has_failed { pause_after(failed_before) } else { 0 }, Relaxed);
         self.fade(0.0);
         self.bonuses.iter().for_each(|bonus| bonus.store(0, Relaxed));
         for sum in [&self.evictions, &self.eviction_ages, &self.lead, &self.recent_lead] {
@@ -162,9 +180,13 @@ impl Tuner {
         // New entries give up their room only as far as that has been paying.
         let trust = (32.0 * self.lead.load(Relaxed).max(0) as f64 / entries).exp2();
         let best = forecast.best_lifetimes(lru, lru / (1.5 * trust).min(REACH));
-        let pays = forecast.gain(best, lru) >= MIN_GAIN;
+        let pause = self.pause.load(Relaxed).clamp(0, pause_after(MAX_DOUBLINGS));
+        self.pause.store(pause - 1, Relaxed);
+        let pays = pause == 0 && forecast.gain(best, lru) >= MIN_GAIN;
         for (bonus, lifetime) in self.bonuses.iter().zip(best) {
-            bonus.store(if pays { (lifetime - best[0]) as u64 } else { 0 }, Relaxed);
+            // A bonus falls at once and rises by halves.
+            let aim = if pays { (lifetime - best[0]) as u64 } else { 0 };
+            bonus.store(aim.min(aim.midpoint(bonus.load(Relaxed))), Relaxed);
         }
         self.fade((-evictions / (entries * MEMORY_TURNOVERS)).exp());
     }
