@@ -62,3 +62,12 @@ build_consumer() {
 need_namespaces() {
     unshare --map-root-user --mount --pid --net --fork true || { say "namespaces are not available"; exit 77; }
 }
+
+# run_rust_bench NAME [ARGUMENT...]: builds bench/NAME against $PREFIX, and becomes it.
+run_rust_bench() {
+    need_kvloft
+    say "building bench/$1"
+    KVLOFT_PREFIX=$PREFIX quietly cargo build --release --locked \
+        --manifest-path "$ROOT/bench/$1/Cargo.toml" --target-dir "$WORK/build/bench/$1"
+    exec "$WORK/build/bench/$1/release/kvloft-bench-$1" "${@:2}"
+}

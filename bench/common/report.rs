@@ -10,7 +10,7 @@ pub struct Report {
 impl Report {
     pub fn new(json: bool) -> Self {
         if !json {
-            println!("Times are nanoseconds (a write's by the block), and memory is bytes a resident block.");
+            println!("Times are nanoseconds, a query's or a block's, and memory is bytes a resident block.");
             println!(
                 "{:34} {:14} {:24} {:>10} {:>10} {:>6}",
                 "case", "metric", "against", "ours", "peer", "ratio"

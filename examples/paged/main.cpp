@@ -1,11 +1,16 @@
-// A toy paged engine with a tensor for each layer. It loads as much of a prompt as the store has,
-// prefills the rest, saves it and exits. Run it again with the other layout, and it resumes:
+// A toy paged engine with a tensor for each layer, a list of free pages, and no prefix tree of its own.
+// It serves a prompt and exits. Run it again with the other layout, and it resumes from the store:
 //
 //   paged '/dev/shm/kv?size=256MiB' part-page 600
 //   paged '/dev/shm/kv?size=256MiB' page-part 1000
+//
+// With a number of chats, it serves their turns in random order. Six of these do not fit in its pages:
+//
+//   paged '/dev/shm/kv?size=256MiB' part-page 800 6
 #include <cinttypes>
 #include <cstdio>
 #include <numeric>
+#include <optional>
 #include <random>
 
 #include "memory.hpp"
@@ -14,54 +19,83 @@ namespace {
 
 constexpr uint32_t n_layers = 8, n_pages = 256, block_tokens = 16;
 // One layer's keys or values for one block: 8 heads of 128 in bf16.
-constexpr size_t part_bytes = block_tokens * 8 * 128 * 2;
+constexpr size_t part_bytes = block_tokens * 8 * 128 * 2, page_bytes = n_layers * 2 * part_bytes;
+constexpr long turns = 3, turn_tokens = 40;
 
 using Numbers = std::vector<uint32_t>;
 using Part = std::array<uint64_t, part_bytes / 8>;
+
+// In blocks.
+struct Totals {
+    size_t resident = 0, loaded = 0, prefilled = 0, evicted = 0;
+    uint64_t output = 0;
+};
 
 class Engine {
 public:
     Engine(HostMemory &memory, const std::string &url, uint32_t order)
         : memory_(memory), order_(order), store_(kvloft::Store::connect(url)),
+          pool_(store_, order, tensors(), {n_pages, n_layers, 2, part_bytes, KVLOFT_ELEMENT_BF16}),
           // The identity has the order of a stored block's elements, and nothing about the pool's strides.
-          cache_(kvloft::Cache::open(kvloft::Identity()
-                                         .add("weights", "toy")
-                                         .add("kv", "bf16")
-                                         .add("block", "layer,part,token,head,dim"),
-                                     kvloft::CacheOptions().block_tokens(block_tokens).store(store_))),
-          pool_(store_, order, allocate(), {n_pages, n_layers, 2, part_bytes, KVLOFT_ELEMENT_BF16}) {}
+          cache_(kvloft::Identity().add("weights", "toy").add("kv", "bf16").add("block", "layer,part,token,head,dim"),
+                 kvloft::CacheOptions().block_tokens(block_tokens).store(store_),
+                 kvloft::ResidentOptions(pool_).offload(KVLOFT_OFFLOAD_WRITE_THROUGH)),
+          free_(n_pages) {
+        // An allocator hands out pages in any order.
+        std::iota(free_.begin(), free_.end(), 0);
+        std::shuffle(free_.begin(), free_.end(), std::random_device());
+    }
 
     void serve(const Numbers &prompt) {
-        // An allocator hands out pages in any order.
-        Numbers pages(n_pages);
-        std::iota(pages.begin(), pages.end(), 0);
-        std::shuffle(pages.begin(), pages.end(), std::random_device());
-        pages.resize(prompt.size() / block_tokens);
+        auto sequence = cache_.sequence(prompt);
+        auto lease = cache_.acquire(sequence);
+        const size_t resident = lease.match().resident_tokens / block_tokens, stored = lease.parts();
+        Numbers own = allocate(prompt.size() / block_tokens - resident);
 
-        const auto sequence = cache_.sequence(prompt);
-        size_t loaded = 0;
-        uint64_t output = 0;
-        if (const auto lease = cache_.acquire(sequence)) {
-            kvloft::LoadOptions options;
-            options.by_layers = true;
-            const auto load = pool_.load(cache_, lease, {pages.data(), lease.parts()}, options);
-            output = forward(prompt, pages, lease.parts(), &load);
-            // The signals were provisional. Only this count says what the output may rest on.
-            loaded = load.finish().n_good;
-            if (loaded < lease.parts()) output = forward(prompt, pages, loaded, nullptr);
-        } else {
-            output = forward(prompt, pages, 0, nullptr);
-        }
+        kvloft::LoadOptions by_layers;
+        by_layers.by_layers = true;
+        std::optional<kvloft::Transfer> load;
+        if (stored) load.emplace(pool_.load(cache_, lease, {own.data(), stored}, by_layers));
+        lease.consume(sequence);
+        Numbers pages = sequence.pages();
+        pages.insert(pages.end(), own.begin(), own.end());
 
-        kvloft::SaveOptions options;
-        options.after_event = memory_.event();
-        const auto saved = pool_.save(cache_, sequence, pages, options).finish();
-        std::printf("%s: loaded %zu blocks, prefilled %zu, saved %u; output %016" PRIx64 "\n", memory_.name(),
-                    loaded, pages.size() - loaded, saved.n_copied, output);
+        uint64_t output = forward(prompt, pages, resident + stored, load ? &*load : nullptr);
+        // The signals were provisional. Only this count says what the output may rest on.
+        const size_t loaded = load ? load->finish().n_good : 0;
+        if (loaded < stored) output = forward(prompt, pages, resident + loaded, nullptr);
+        memory_.synchronize();
+
+        const auto placed = cache_.publish_pages(sequence, resident, own);
+        free_.insert(free_.end(), placed.freed.begin(), placed.freed.end());
+        free_.insert(free_.end(), own.end() - placed.n_refused, own.end());
+        totals_.resident += resident;
+        totals_.loaded += loaded;
+        totals_.prefilled += own.size() - loaded;
+        totals_.output = mix(totals_.output, output);
+    }
+
+    const Totals &finish() {
+        store_.flush();
+        return totals_;
     }
 
 private:
-    std::vector<kvloft_tensor> allocate() {
+    Numbers allocate(size_t count) {
+        // Pages that are still being written through cannot be evicted yet.
+        for (bool may_wait = false; free_.size() < count; may_wait = true) {
+            if (may_wait) store_.flush();
+            const size_t lacking = count - free_.size();
+            const auto evicted = cache_.evict_pages(lacking * page_bytes, lacking);
+            free_.insert(free_.end(), evicted.pages.begin(), evicted.pages.end());
+            totals_.evicted += evicted.pages.size();
+        }
+        Numbers pages(free_.end() - count, free_.end());
+        free_.resize(free_.size() - count);
+        return pages;
+    }
+
+    std::vector<kvloft_tensor> tensors() {
         std::vector<kvloft_tensor> tensors;
         for (char *&layer : layers_) {
             const auto [data, region] = memory_.tensor(store_, 2 * n_pages * part_bytes);
@@ -111,27 +145,40 @@ private:
     uint32_t order_;
     std::array<char *, n_layers> layers_;
     kvloft::Store store_;
-    kvloft::Cache cache_;
     kvloft::Pool pool_;
+    kvloft::ResidentCache cache_;
+    Numbers free_;
+    Totals totals_;
 };
 
 }  // namespace
 
 int main(int argc, char **argv) try {
-    const std::string layout = argc == 4 ? argv[2] : "";
-    const long n_tokens = argc == 4 ? std::atol(argv[3]) : 0;
-    if ((layout != "part-page" && layout != "page-part") || n_tokens < 1 ||
-        n_tokens > n_pages * block_tokens) {
-        std::fprintf(stderr, "usage: paged URL part-page|page-part TOKENS, with 1 to %u tokens\n",
-                     n_pages * block_tokens);
+    const std::string layout = argc == 4 || argc == 5 ? argv[2] : "";
+    const long n_tokens = layout.empty() ? 0 : std::atol(argv[3]), n_chats = argc == 5 ? std::atol(argv[4]) : 1;
+    const long most_tokens = n_pages * block_tokens - turns * turn_tokens;
+    if ((layout != "part-page" && layout != "page-part") || n_tokens < 1 || n_tokens > most_tokens ||
+        n_chats < 1 || n_chats > 1000) {
+        std::fprintf(stderr, "usage: paged URL part-page|page-part TOKENS [CHATS], with 1 to %ld tokens and 1 to 1000 chats\n",
+                     most_tokens);
         return 2;
     }
-    Numbers prompt(n_tokens);
-    std::generate(prompt.begin(), prompt.end(), std::minstd_rand());
     const auto memory = best_memory();
-    const uint32_t order =
-        layout == "page-part" ? KVLOFT_ORDER_LAYER_PAGE_PART : KVLOFT_ORDER_LAYER_PART_PAGE;
-    Engine(*memory, argv[1], order).serve(prompt);
+    Engine engine(*memory, argv[1], layout == "page-part" ? KVLOFT_ORDER_LAYER_PAGE_PART : KVLOFT_ORDER_LAYER_PART_PAGE);
+    Numbers chats(n_chats);
+    std::iota(chats.begin(), chats.end(), 1);
+    std::minstd_rand arrivals;
+    for (long turn = 0; turn < (argc == 5 ? turns : 1); turn++) {
+        std::shuffle(chats.begin(), chats.end(), arrivals);
+        for (const uint32_t chat : chats) {
+            Numbers prompt(n_tokens + turn * turn_tokens);
+            std::generate(prompt.begin(), prompt.end(), std::minstd_rand(chat));
+            engine.serve(prompt);
+        }
+    }
+    const Totals &totals = engine.finish();
+    std::printf("%s: %zu blocks resident, %zu loaded, %zu prefilled, %zu evicted; output %016" PRIx64 "\n",
+                memory->name(), totals.resident, totals.loaded, totals.prefilled, totals.evicted, totals.output);
 } catch (const std::exception &error) {
     std::fprintf(stderr, "paged: %s\n", error.what());
     return 1;

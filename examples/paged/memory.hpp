@@ -19,8 +19,8 @@ public:
     virtual void write(char *to, const void *from, size_t size) { std::memcpy(to, from, size); }
     virtual void read(void *to, const char *from, size_t size) { std::memcpy(to, from, size); }
 
-    // What a save must wait for.
-    virtual void *event() { return nullptr; }
+    // Waits for the writes so far, as an engine does before it samples.
+    virtual void synchronize() {}
     // Puts later reads after a layer's arrival. False if that is not yet possible.
     virtual bool follow(const kvloft::Transfer &load, uint32_t layer) { return load.wait_layer(layer, 1); }
 
@@ -42,7 +42,7 @@ public:
         char *data = keep(gpu::device_memory(size));
         return {data, kvloft::register_cuda(store, 0, data, size)};
     }
-    // The last write is still in flight when this returns, so a save needs the event.
+    // The last write is still in flight when this returns, so a publish must wait for it.
     void write(char *to, const void *from, size_t size) override {
         stream_.synchronize();
         stream_.copy(to, std::memcpy(bounce_.get(), from, size), size);
@@ -53,7 +53,7 @@ public:
         std::memcpy(to, bounce_.get(), size);
     }
 
-    void *event() override { return stream_.mark(); }
+    void synchronize() override { stream_.synchronize(); }
     bool follow(const kvloft::Transfer &load, uint32_t layer) override {
         return load.wait_layer_on(stream_.get(), layer, 1);
     }

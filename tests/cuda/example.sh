@@ -6,6 +6,6 @@ check_example() {
     cold=$("$paged" "$2/cold-$1?size=64MiB" part-page 1000)
     "$paged" "$url" part-page 600 >/dev/null
     warm=$("$paged" "$url" page-part 1000)
-    [ "$warm" = "$1: loaded 37 blocks, prefilled 25, saved 25; output ${cold##* }" ] ||
+    [ "$warm" = "$1: 0 blocks resident, 37 loaded, 25 prefilled, 0 evicted; output ${cold##* }" ] ||
         { say "examples/paged gave \"$warm\" after a cold \"$cold\""; return 1; }
 }

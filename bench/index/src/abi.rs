@@ -1,7 +1,7 @@
 //! The calls of `kvloft.h` that are measured, in safe wrappers that panic on an error.
 
 use std::{
-    ffi::{CStr, c_char, c_void},
+    ffi::{c_char, c_void},
     ptr::{null, null_mut},
 };
 
@@ -72,7 +72,6 @@ struct LaneMatches {
 
 #[link(name = "kvloft")]
 unsafe extern "C" {
-    fn kvloft_last_error() -> *const c_char;
     fn kvloft_routing_hashes(
         prompt: &Prompt,
         block_tokens: u32,
@@ -120,13 +119,6 @@ unsafe extern "C" {
     fn kvloft_replica_query(replica: Handle, prompt: &Prompt, matches: &mut LaneMatches) -> i32;
 }
 
-macro_rules! call {
-    ($call:expr) => {
-        // SAFETY: each handle is live, and each pointer comes with its slice's length.
-        unsafe { assert!($call == 0, "{:?}", CStr::from_ptr(kvloft_last_error())) }
-    };
-}
-
 impl<'a> Prompt<'a> {
     fn new(tokens: &'a [u32], hashes: &'a [u64]) -> Self {
         Self {
@@ -170,7 +162,7 @@ impl<'a> Prompt<'a> {
 }
 
 #[cfg(test)]
-pub fn media_hash(identifier: &CStr) -> u64 {
+pub fn media_hash(identifier: &std::ffi::CStr) -> u64 {
     let mut hash = 0;
     call!(kvloft_routing_media_hash(identifier.as_ptr(), &mut hash));
     hash

@@ -1,47 +1,31 @@
 //! kvloft's index and filter beside kv-index and dynamo-kv-router. `docs/routing.md` has the method.
 
+#[macro_use]
+#[path = "../../common/mod.rs"]
+mod common;
+
 mod abi;
 #[cfg(test)]
 mod agreement;
 mod concurrent;
 mod decoding;
 mod dynamo;
+#[cfg(test)]
+mod emitted;
+// The test uses a part of it.
+#[cfg(test)]
+#[allow(dead_code)]
+#[path = "../../common/cache.rs"]
+mod engine;
 mod ours;
 mod replay;
-#[path = "../../common/report.rs"]
-mod report;
 mod smg;
-#[path = "../../common/trace.rs"]
-mod trace;
 mod workload;
 
-use std::path::PathBuf;
-
-use clap::Parser;
+use common::{Arguments, report::Report, trace};
 use replay::{Queries, Times};
-use report::Report;
 use trace::Request;
 use workload::{Settings, Workload};
-
-/// As many as Mooncake's conversation trace has.
-const GENERATED_REQUESTS: usize = 12_031;
-
-#[derive(Parser)]
-#[command(name = "scripts/bench index")]
-struct Arguments {
-    /// Fewer passes
-    #[arg(long)]
-    quick: bool,
-    /// One JSON object a row
-    #[arg(long)]
-    json: bool,
-    /// A trace in Mooncake's form [default: similar traffic, generated]
-    #[arg(long, value_name = "FILE")]
-    trace: Option<PathBuf>,
-    /// Only the cases whose names hold this text
-    #[arg(long, value_name = "TEXT", default_value = "")]
-    only: String,
-}
 
 struct Bench {
     arguments: Arguments,
@@ -167,11 +151,8 @@ impl Bench {
 }
 
 fn main() -> anyhow::Result<()> {
-    let arguments = Arguments::parse();
-    let requests = &match &arguments.trace {
-        Some(path) => trace::read(path)?,
-        None => trace::generate(GENERATED_REQUESTS),
-    };
+    let (arguments, requests) = Arguments::read("scripts/bench index")?;
+    let requests = &requests;
     let mut bench = Bench { report: Report::new(arguments.json), arguments };
     for (workers, block_tokens) in [(16, 16), (128, 16), (16, 64), (128, 64)] {
         bench.main_case(requests, workers, block_tokens);

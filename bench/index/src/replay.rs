@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use crate::common::heap_bytes;
 use crate::workload::{Event, Step, Workload};
 
 /// The reading side of an index. It keeps its last answer in the form that the index gave it.
@@ -54,12 +55,6 @@ pub fn nanoseconds_since(start: Instant) -> u32 {
 }
 
 /// What malloc has handed out, to Rust here and to kvloft alike.
-fn heap_bytes() -> usize {
-    // SAFETY: it takes no arguments.
-    let info = unsafe { libc::mallinfo2() };
-    info.uordblks + info.hblkhd
-}
-
 /// A replay that stops at each event, since one peer can only be driven from a callback.
 pub struct Replay<'a> {
     workload: &'a Workload,

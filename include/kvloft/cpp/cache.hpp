@@ -48,6 +48,10 @@ public:
     Scope &media(const Digest &digest, uint64_t position, uint64_t n_tokens) {
         return media_.push_back({digest, position, n_tokens}), *this;
     }
+    // What routers call the adapters. It enters events, and never a key.
+    Scope &adapter_name(const std::string &name) {
+        return adapter_name_ = detail::c_text(name, "the adapter's name"), *this;
+    }
 
     // This points into the scope.
     kvloft_scope raw() const noexcept {
@@ -58,11 +62,12 @@ public:
         scope.n_adapters = adapters_.size();
         scope.media = media_.data();
         scope.n_media = media_.size();
+        scope.adapter_name = adapter_name_.c_str();
         return scope;
     }
 
 private:
-    std::string salt_;
+    std::string salt_, adapter_name_;
     std::vector<kvloft_adapter> adapters_;
     std::vector<kvloft_media> media_;
 };
@@ -72,6 +77,7 @@ public:
     CacheOptions &block_tokens(uint32_t tokens) { return raw_.block_tokens = tokens, *this; }
     CacheOptions &shards(uint32_t shards) { return raw_.shards = shards, *this; }
     CacheOptions &store(const Store &store) { return raw_.store = store.handle(), *this; }
+    CacheOptions &lease_ttl(Timeout ttl) { return raw_.lease_ttl_ms = ttl.ms(), *this; }
     // `kind` is a KVLOFT_SPACE_*.
     CacheOptions &space(uint32_t kind, uint32_t version = 0) {
         kvloft_space space{};
@@ -103,6 +109,22 @@ public:
         check(kvloft_sequence_key(handle(), block, &key));
         return key;
     }
+    void append(Tokens tokens, Span<const kvloft_media> media = {}) {
+        auto request = detail::sized<kvloft_append_request>();
+        request.tokens = tokens.data();
+        request.n_tokens = tokens.size();
+        request.media = media.data();
+        request.n_media = media.size();
+        check(kvloft_sequence_append(handle(), &request));
+    }
+    void trim(size_t n_tokens) { check(kvloft_sequence_trim(handle(), n_tokens)); }
+    Sequence fork() const {
+        kvloft_sequence *fork;
+        check(kvloft_sequence_fork(handle(), &fork));
+        return Sequence(fork);
+    }
+    // The resident pages of its leading blocks.
+    std::vector<uint32_t> pages() const { return detail::listed<uint32_t>(kvloft_sequence_pages, handle()); }
     kvloft_sequence *handle() const noexcept { return sequence_.get(); }
 
 private:
@@ -137,6 +159,13 @@ public:
     }
     void reject(size_t part) const { check(kvloft_lease_reject(cache_.get(), match_.lease, part)); }
 
+    void renew(Timeout ttl = {}) const { check(kvloft_lease_renew(cache_.get(), match_.lease, ttl.ms())); }
+    // Ends the lease, and the sequence holds its resident pages.
+    void consume(Sequence &sequence) {
+        check(kvloft_lease_consume(cache_.get(), match_.lease, sequence.handle()));
+        match_.lease = 0;
+    }
+
 private:
     std::shared_ptr<kvloft_cache> cache_;
     kvloft_match_result match_;
@@ -155,11 +184,22 @@ struct PublishOptions {
     Timeout timeout;
 };
 
+// kvloft_match_request has the meaning of each field.
+struct MatchOptions {
+    uint32_t shard = 0;
+    size_t known_tokens = 0;
+    size_t max_tokens = 0;
+    Timeout ttl;
+    Timeout timeout;
+};
+
 class Cache {
 public:
     static Cache open(const Identity &identity, const CacheOptions &options) {
+        return open(identity, options.raw());
+    }
+    static Cache open(const Identity &identity, const kvloft_cache_options &raw) {
         const auto fields = identity.fields();
-        const auto raw = options.raw();
         kvloft_cache *cache;
         check(kvloft_cache_open(fields.data(), fields.size(), &raw, &cache));
         return Cache(cache);
@@ -181,11 +221,17 @@ public:
         return Sequence(sequence);
     }
 
+    kvloft_match_result match(const Sequence &sequence, const MatchOptions &options) const {
+        return search(kvloft_cache_match, sequence, options);
+    }
     kvloft_match_result match(const Sequence &sequence, Timeout timeout = {}) const {
-        return search(kvloft_cache_match, sequence, 0, timeout);
+        return match(sequence, {0, 0, 0, {}, timeout});
+    }
+    Lease acquire(const Sequence &sequence, const MatchOptions &options) const {
+        return Lease(cache_, search(kvloft_cache_acquire, sequence, options));
     }
     Lease acquire(const Sequence &sequence, Timeout timeout = {}, uint32_t shard = 0) const {
-        return Lease(cache_, search(kvloft_cache_acquire, sequence, shard, timeout));
+        return acquire(sequence, {shard, 0, 0, {}, timeout});
     }
 
     // Gives a KVLOFT_PUBLISH_*.
@@ -209,6 +255,12 @@ public:
         request.key = &key;
         check(kvloft_cache_evict(handle(), &request, &result));
         return result;
+    }
+
+    kvloft_cache_usage stats() const {
+        auto usage = detail::sized<kvloft_cache_usage>();
+        check(kvloft_cache_stats(handle(), &usage));
+        return usage;
     }
 
     kvloft_cache *handle() const noexcept { return cache_.get(); }
@@ -235,13 +287,16 @@ private:
         check(kvloft_cache_publish(handle(), &request, &result, nullptr));
         return result;
     }
-    kvloft_match_result search(decltype(&kvloft_cache_match) call, const Sequence &sequence, uint32_t shard,
-                               Timeout timeout) const {
+    kvloft_match_result search(decltype(&kvloft_cache_match) call, const Sequence &sequence,
+                               const MatchOptions &options) const {
         auto request = detail::sized<kvloft_match_request>();
         auto result = detail::sized<kvloft_match_result>();
         request.sequence = sequence.handle();
-        request.shard = shard;
-        request.timeout_ms = timeout.ms();
+        request.shard = options.shard;
+        request.known_tokens = options.known_tokens;
+        request.max_tokens = options.max_tokens;
+        request.ttl_ms = options.ttl.ms();
+        request.timeout_ms = options.timeout.ms();
         check(call(handle(), &request, &result, nullptr));
         return result;
     }

@@ -12,6 +12,7 @@
 #include <string>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 #include "../kvloft.h"
 
@@ -103,6 +104,16 @@ T sized() noexcept {
 inline const char *c_text(const std::string &text, const char *what) {
     if (text.find('\0') != std::string::npos) throw Error(KVLOFT_ERROR_INVALID, std::string(what) + " holds a NUL");
     return text.c_str();
+}
+
+// Asks a listing call for its count, and then for its values.
+template <class T, class Handle, class... Arguments, class Call>
+std::vector<T> listed(Call call, const Handle *handle, Arguments... arguments) {
+    size_t count;
+    check(call(handle, arguments..., nullptr, 0, &count));
+    std::vector<T> values(count);
+    check(call(handle, arguments..., values.data(), count, &count));
+    return values;
 }
 
 inline void retire(kvloft_op *op) noexcept {

@@ -27,16 +27,6 @@ inline uint64_t register_region(const Store &store, uint32_t memory_type, void *
     return id;
 }
 
-// Asks a listing call for its count, and then for its values.
-template <class T, class Handle, class... Arguments, class Call>
-std::vector<T> listed(Call call, const Handle *handle, Arguments... arguments) {
-    size_t count;
-    check(call(handle, arguments..., nullptr, 0, &count));
-    std::vector<T> values(count);
-    check(call(handle, arguments..., values.data(), count, &count));
-    return values;
-}
-
 }  // namespace detail
 
 // These give a region's id, as Store::register_region does for plain host memory.

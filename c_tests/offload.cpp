@@ -1,0 +1,217 @@
+// Resident pages over a store: offload, fetch, tiers, purge, and tensor parallel in two processes.
+#include <sys/socket.h>
+
+#include "resident.h"
+
+namespace {
+
+constexpr uint32_t n_pages = 24;
+constexpr size_t page = 64 * KIB;
+
+kvloft::Store connect(const std::string &directory) { return kvloft::Store::connect(directory + "?size=16MiB"); }
+
+// An engine's memory. A page of it is filled from a seed.
+struct Memory {
+    explicit Memory(const kvloft::Store &store)
+        : bytes(n_pages * page), tensor{store.register_region(bytes.data(), bytes.size()), 0},
+          pool(store, KVLOFT_ORDER_CONTIGUOUS, {&tensor, 1}, {n_pages, 1, 1, page}) {}
+
+    Numbers filled(Numbers pages, uint64_t seed) {
+        for (const uint32_t number : pages) fill(&bytes[number * page], page, seed++);
+        return pages;
+    }
+    bool has(const Numbers &pages, uint64_t seed) const {
+        const auto is_right = [&](uint32_t number) { return holds(&bytes[number * page], page, seed++); };
+        return std::all_of(pages.begin(), pages.end(), is_right);
+    }
+
+    std::vector<char> bytes;
+    kvloft_tensor tensor;
+    kvloft::Pool pool;
+};
+
+struct Engine : Memory {
+    Engine(const kvloft::Store &store, uint32_t offload)
+        : Memory(store), cache(identity(), options().store(store), kvloft::ResidentOptions(pool).offload(offload)) {}
+
+    kvloft::ResidentCache cache;
+};
+
+void write_back_saves_what_is_evicted(const std::string &directory) {
+    const auto store = connect(directory);
+    Engine engine(store, KVLOFT_OFFLOAD_WRITE_BACK);
+    const auto &cache = engine.cache;
+    CHECK(publish(cache, "abcd", engine.filled({0, 1, 2, 3}, 10)).n_stored == 4 && store.stats().objects == 0);
+    {
+        const auto view = engine.pool.view(Numbers{3});
+        CHECK(cache.evict_pages(page, 1).outcome == KVLOFT_EVICT_SHORT);
+    }
+    CHECK((cache.evict_pages(2 * page, 2).pages == Numbers{3, 2} && store.stats().objects == 2));
+    engine.filled({2, 3}, 99);
+
+    auto sequence = cache.sequence(prompt("abcde"));
+    auto lease = cache.acquire(sequence);
+    CHECK(lease.match().resident_tokens == 8 && lease.tokens() == 16 && lease.parts() == 2);
+    THROWS(cache.fetch(lease, Numbers{5, 1}), INVALID, "page 1 holds another resident block");
+    THROWS(engine.pool.load(cache, lease, Numbers{0}), INVALID, "page 0 holds another resident block");
+    CHECK(cache.fetch(lease, Numbers{5, 6}).finish().n_stored == 2);
+    lease.consume(sequence);
+    CHECK((sequence.pages() == Numbers{0, 1, 5, 6} && engine.has(sequence.pages(), 10)));
+}
+
+void requests_for_one_prefix_share_a_load(const std::string &directory) {
+    const auto store = connect(directory);
+    Engine writer(store, KVLOFT_OFFLOAD_WRITE_THROUGH);
+    CHECK(publish(writer.cache, "abcd", writer.filled({0, 1, 2, 3}, 10)).n_stored == 4);
+    store.flush();
+    CHECK(store.stats().objects == 4);
+
+    for (int round = 0; round < 20; round++) {
+        Engine reader(connect(directory), KVLOFT_OFFLOAD_NONE);
+        auto sequence = reader.cache.sequence(prompt("abcd"));
+        std::vector<kvloft::Lease> leases;
+        std::vector<kvloft::Fetch> fetches;
+        for (int request = 0; request < 6; request++) leases.push_back(reader.cache.acquire(sequence));
+        for (uint32_t at = 0; at < n_pages; at += 4)
+            fetches.push_back(reader.cache.fetch(leases[at / 4], Numbers{at, at + 1, at + 2, at + 3}));
+        size_t stored = 0, freed = 0;
+        for (const auto &fetch : fetches) stored += fetch.finish().n_stored, freed += fetch.finish().freed.size();
+        // Only the pages of the one load were written to.
+        const size_t written = reader.bytes.size() - std::count(reader.bytes.begin(), reader.bytes.end(), 0);
+        CHECK(stored == 4 && freed == 20 && written <= 4 * page);
+        for (auto &lease : leases) {
+            auto own = sequence.fork();
+            lease.consume(own);
+            CHECK(own.pages().size() == 4 && reader.has(own.pages(), 10));
+        }
+    }
+}
+
+void a_match_tells_the_tiers_apart(const std::string &fast, const std::string &slow) {
+    const auto sequence_in = [](const kvloft::Cache &cache) { return cache.sequence(prompt("abcde")); };
+    for (const auto &[directory, blocks] : {std::pair{fast, 2}, {slow, 4}}) {
+        const auto cache = kvloft::Cache::open(identity(), options().store(connect(directory)));
+        for (int block = 0; block < blocks; block++) cache.publish(sequence_in(cache), block, "x", 1);
+    }
+    const auto store = kvloft::Store::connect(fast + ";" + slow);
+    const kvloft::ResidentCache cache(identity(), options().store(store), kvloft::ResidentOptions(4));
+    CHECK(publish(cache, "a", {0}).n_stored == 1);
+    const auto found = cache.match(sequence_in(cache));
+    CHECK(found.resident_tokens == 4 && found.tier_tokens[0] == 8 && found.tier_tokens[1] == 16);
+    CHECK(found.n_tokens == 16 && found.stop == KVLOFT_STOP_MISSING);
+}
+
+void a_purge_of_the_store_takes_resident_pages(const std::string &directory) {
+    const auto store = connect(directory);
+    Engine engine(store, KVLOFT_OFFLOAD_WRITE_BACK);
+    const auto &cache = engine.cache;
+    const auto red = kvloft::Scope().salt("red");
+    CHECK(publish(cache, "ab", {0, 1}, {}, red).n_stored == 2 && cache.evict_pages(page, 1).n_pages == 1);
+    CHECK(publish(cache, "ab", {2, 3}).n_stored == 2);
+    {
+        // A lease from before the purge must not bring its blocks back.
+        const auto lease = cache.acquire(cache.sequence(prompt("ab"), red));
+        CHECK(store.purge_salt("red") == 1 && cache.fetch(lease, Numbers{1}).finish().n_refused == 1);
+    }
+    CHECK(resident(cache, "ab", red) == 0 && cache.evict_pages(0, 9).pages == Numbers{0});
+    store.purge_identity({});
+    store.purge_prefix("other/");
+    CHECK(resident(cache, "ab") == 2);
+    store.purge_identity(cache.identity());
+    CHECK(cache.evict_pages(9 * page, 9).n_pages == 2 && store.stats().objects == 0);
+}
+
+// No call is made on the cache while the lease expires.
+void an_idle_lease_frees_the_store(const std::string &directory) {
+    const auto store = connect(directory);
+    const auto idle = kvloft::Cache::open(identity(), options().store(store).lease_ttl(300ms));
+    const auto other = kvloft::Cache::open(identity(), options().store(store));
+    const auto sequence = idle.sequence(prompt("ab"));
+    for (size_t block : {0, 1}) idle.publish(sequence, block, "x", 1);
+    const auto lease = idle.acquire(sequence);
+    const auto borrow = lease.borrow(0);
+    await([&] { return other.evict(sequence.key(1)).outcome == KVLOFT_EVICT_DONE; });
+    CHECK(other.evict(sequence.key(0)).outcome == KVLOFT_EVICT_PINNED);
+    THROWS(lease.renew(), STALE, "expired");
+}
+
+// What a leader tells the other rank. Both use the same page numbers.
+struct Order {
+    enum { save, load, end } what;
+    uint32_t first, count, pages[4];
+};
+
+// Gives how many of the order's pages this rank has done.
+uint32_t obey(const Order &order, uint32_t rank, Memory &memory, const kvloft::Cache &cache) {
+    const auto sequence = cache.sequence(prompt("abcd"));
+    const Numbers pages(order.pages, order.pages + order.count);
+    const uint64_t seed = 100 * rank + order.first;
+    if (order.what == Order::save) {
+        kvloft::SaveOptions shard;
+        shard.address.shard = rank;
+        shard.first_block = order.first;
+        return memory.pool.save(cache, sequence, memory.filled(pages, seed), shard).finish().n_good;
+    }
+    const size_t known = order.first * block_tokens;
+    const auto lease = cache.acquire(sequence, {rank, known, known + order.count * block_tokens, {}, {}});
+    CHECK(lease.parts() == order.count);
+    const uint32_t loaded = memory.pool.load(cache, lease, pages).finish().n_good;
+    CHECK(memory.has(pages, seed));
+    return loaded;
+}
+
+void two_ranks_share_one_match(const std::string &directory) {
+    int line[2];
+    CHECK(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, line) == 0);
+    const pid_t child = fork();
+    close(line[child != 0]);
+    const auto store = connect(directory);
+    const auto sharded = options().store(store).shards(2);
+    const auto own = kvloft::Cache::open(identity(), sharded);
+    Memory memory(store);
+    if (child == 0) {
+        for (Order order; read(line[1], &order, sizeof order) == sizeof order && order.what != Order::end;) {
+            const uint32_t done = obey(order, 1, memory, own);
+            CHECK(write(line[1], &done, sizeof done) == sizeof done);
+        }
+        _exit(0);
+    }
+    const auto tell = [&](const Order &order) {
+        uint32_t done = 0;
+        CHECK(write(line[0], &order, sizeof order) == sizeof order);
+        CHECK(order.what == Order::end || read(line[0], &done, sizeof done) == sizeof done);
+        return done;
+    };
+    const kvloft::ResidentCache leader(identity(), sharded, kvloft::ResidentOptions(memory.pool));
+    auto sequence = leader.sequence(prompt("abcd"));
+
+    // Block 0 is resident only, and the other rank has not saved block 3.
+    CHECK(publish(leader, "a", {0}).n_stored == 1 && obey({Order::save, 1, 3, {1, 2, 3}}, 0, memory, own) == 3);
+    CHECK(leader.match(sequence).n_tokens == 4 && tell({Order::save, 1, 2, {1, 2}}) == 2);
+    auto lease = leader.acquire(sequence);
+    CHECK(lease.match().resident_tokens == 4 && lease.tokens() == 12);
+    THROWS(leader.fetch(lease, Numbers{7}), UNSUPPORTED, "each rank saves and loads its own");
+
+    // The store grows meanwhile, and the ranks keep to the leader's match.
+    CHECK(tell({Order::save, 3, 1, {3}}) == 1);
+    Order load{Order::load, 1, uint32_t(lease.parts()), {7, 8}};
+    const uint32_t everywhere = std::min(tell(load), obey(load, 0, memory, own));
+    lease.consume(sequence);
+    CHECK(leader.publish_pages(sequence, 1, {load.pages, everywhere}).n_stored == 2);
+    CHECK((sequence.pages() == Numbers{0, 7, 8} && leader.match(sequence).n_tokens == 16));
+    tell({Order::end, 0, 0, {}});
+    expect_success(child);
+}
+
+}  // namespace
+
+int main(int, char **argv) {
+    const std::string memory = argv[1], disk = argv[2];
+    two_ranks_share_one_match(memory + "/ranks");
+    write_back_saves_what_is_evicted(memory + "/back");
+    write_back_saves_what_is_evicted(disk + "/back");
+    requests_for_one_prefix_share_a_load(disk + "/shared");
+    a_match_tells_the_tiers_apart(memory + "/fast", disk + "/slow");
+    a_purge_of_the_store_takes_resident_pages(memory + "/purge");
+    an_idle_lease_frees_the_store(memory + "/idle");
+}
