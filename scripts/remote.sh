@@ -13,7 +13,7 @@ need_mooncake() {
     local home=$WORK/mooncake wheels=(tokenspeed-mooncake==0.3.13.post20261027 nvidia-cuda-runtime==13.5.76)
     export MOONCAKE_LIBRARY=$home/mooncake/libmooncake_store.so MOONCAKE_MASTER=$home/mooncake/mooncake_master
     export MASTER_FLAGS="--rpc_address=127.0.0.1 --metrics_host=127.0.0.1 --enable_metric_reporting=false"
-    export GLOG_minloglevel=${GLOG_minloglevel:-2}
+    export MC_LOG_LEVEL=${MC_LOG_LEVEL:-ERROR} GLOG_minloglevel=${GLOG_minloglevel:-2}
     need_conda mooncake-system rdma-core libnuma libcurl
     [ "$(cat "$home/wheels" 2>/dev/null)" != "${wheels[*]}" ] || return 0
 

@@ -97,6 +97,25 @@ impl Copier {
         })
     }
 
+    /// Has `read` fill the bytes a stripe at a time, and sums each while it is still in the core's cache.
+    #[cfg(feature = "valkey")]
+    pub fn read_stream(
+        to: &mut [u8],
+        control: &Control,
+        mut read: impl FnMut(&mut [u8]) -> Result<()>,
+    ) -> Result<u64> {
+        let len = to.len() as u64;
+        to.chunks_mut(STRIPE_BYTES as usize).zip(0..).try_fold(0u64, |sum, (stripe, index)| {
+            read(stripe)?;
+            let hash = hash_stripe(len, index, control, |_, crc| {
+                // SAFETY: the stripe is a slice.
+                unsafe { crc.add(stripe) };
+                Ok(())
+            });
+            Ok(sum.wrapping_add(hash?))
+        })
+    }
+
     pub fn copy(&self, from: &Segments<'_>, to: &mut Segments<'_>, control: &Control) -> Result<u64> {
         assert!(to.is_writable() && from.len() == to.len());
         self.each_stripe(from.len(), control, |stripe, crc| {

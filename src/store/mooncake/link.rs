@@ -72,12 +72,14 @@ pub fn addresses(bytes: &[u8]) -> Range<usize> {
     start..start + bytes.len()
 }
 
+/// A registered region that is used in place, and what keeps its operation from retiring.
+pub type Lent = (Arc<Range<usize>>, Arc<Loan>);
+
 /// All that a call's transfers may touch.
 #[derive(Clone)]
 pub struct Memory {
     pub slab: Arc<Slab>,
-    /// Registered regions that are used in place, and what keeps their operation from retiring.
-    pub lent: Vec<(Arc<Range<usize>>, Arc<Loan>)>,
+    pub lent: Vec<Lent>,
 }
 
 pub struct Connection {

@@ -13,7 +13,7 @@ use parking_lot::RwLock;
 use self::{
     keys::{Keys, Part, Presence, SPLIT_FROM_BYTES},
     link::{Connection, Link, Memory, Slab, addresses},
-    round::{Plan, Spot, in_rounds},
+    round::{Call, Plan, Spot, in_rounds, weight},
 };
 use super::{
     Item, Outcome,
@@ -26,7 +26,7 @@ use crate::{
     Result,
     key::{Name, Selector},
     memory::Copier,
-    op::{Control, Pending},
+    op::Control,
     sys::mooncake::Transfer,
 };
 
@@ -42,12 +42,14 @@ pub struct Mooncake {
     putting: Arc<RwLock<()>>,
 }
 
-/// A read on its way. Its answer has the codes of each object's values.
+/// Where a round of reads lands.
 struct Read {
     spots: Vec<Spot>,
     slab: Arc<Slab>,
-    answer: Pending<Result<Vec<Vec<i64>>>>,
 }
+
+/// For each object, the codes of its values.
+type Codes = Vec<Vec<i64>>;
 
 /// Moves each object's values in one call, and gives their codes by object.
 fn transfer(
@@ -56,7 +58,7 @@ fn transfer(
     is_put: bool,
     objects: &[Vec<Transfer>],
     memory: &Memory,
-) -> Vec<Vec<i64>> {
+) -> Codes {
     let mut codes =
         link.transfer(connection, is_put, &objects.iter().flatten().collect::<Vec<_>>(), memory).into_iter();
     objects.iter().map(|values| codes.by_ref().take(values.len()).collect()).collect()
@@ -128,73 +130,66 @@ impl Mooncake {
         let mut parts = Vec::new();
         let ask = |round: &mut Items<'_, '_>| {
             let names: Vec<_> = round.iter().map(|item| keys::keys(item.name)).collect();
-            self.link.call(move |_, connection| Presence::ask(connection, &names))
+            let call: Call<_> = Box::new(move |_, connection| Presence::ask(connection, &names));
+            Ok(((), call))
         };
-        in_rounds(
-            items,
-            |_| 0,
-            ask,
-            |round, answer| {
-                for (item, presence) in round.iter_mut().zip(answer.wait(control)???) {
-                    (item.outcome, item.size) =
-                        (presence.header().map_or(Outcome::Missing, |_| Outcome::Done), 0);
-                    parts.extend(presence.header());
-                }
-                Ok(())
-            },
-        )?;
+        let note = |round: &mut Items<'_, '_>, (), answer: Vec<Presence>| {
+            for (item, presence) in round.iter_mut().zip(answer) {
+                (item.outcome, item.size) =
+                    (presence.header().map_or(Outcome::Missing, |_| Outcome::Done), 0);
+                parts.extend(presence.header());
+            }
+            Ok(())
+        };
+        in_rounds(&self.link, items, control, |_| 0, ask, note)?;
         Ok(parts)
     }
 
-    fn start_read(
+    fn prepare_read(
         &self,
         mut plan: Plan,
         values: impl Fn(usize, &Spot, &[u8]) -> Vec<Transfer>,
-    ) -> Result<Read> {
+    ) -> Result<(Read, Call<Codes>)> {
         let memory = plan.slab(&self.link).map(|slab| plan.memory(slab))?;
         let slab = memory.slab.clone();
         let objects: Vec<_> =
             plan.spots.iter().enumerate().map(|(index, spot)| values(index, spot, &slab)).collect();
-        let answer =
-            self.link.call(move |link, connection| transfer(link, connection, false, &objects, &memory))?;
-        Ok(Read { spots: plan.spots, slab, answer })
+        let call: Call<_> =
+            Box::new(move |link, connection| Ok(transfer(link, connection, false, &objects, &memory)));
+        Ok((Read { spots: plan.spots, slab }, call))
     }
 
     /// Fills in the sizes and metadata of objects whose headers lie in this part.
     fn describe(&self, items: &mut Items<'_, '_>, part: Part, control: &Control) -> Result<()> {
         // A whole object's size is unknown, and its value cannot be read in part.
         let room = if part == Part::Whole { SPLIT_FROM_BYTES - 1 } else { 0 };
-        let start = |round: &mut Items<'_, '_>| {
+        let prepare = |round: &mut Items<'_, '_>| {
             let mut plan = Plan::default();
             round.iter().for_each(|_| plan.stage(room));
-            self.start_read(plan, |index, spot, slab| {
+            self.prepare_read(plan, |index, spot, slab| {
                 let value = spot.header().start..spot.header().end + room as usize;
                 vec![Transfer { key: keys::key(part, round[index].name), memory: addresses(&slab[value]) }]
             })
         };
-        in_rounds(
-            items,
-            |_| room + 1,
-            start,
-            |round, read| {
-                for ((item, spot), codes) in
-                    round.iter_mut().zip(&read.spots).zip(read.answer.wait(control)??)
-                {
-                    check_read(&codes)?;
-                    let header = Header::decode(&read.slab[spot.header()], item.name).filter(|header| {
-                        codes[0] as u64
-                            == header.size.saturating_mul(u64::from(part == Part::Whole))
-                                + Header::BYTES as u64
-                    });
-                    item.outcome = match header.filter(|_| codes[0] > 0) {
-                        Some(header) => header.describe(item),
-                        None if matches!(codes[0], code::NOT_FOUND | code::NOT_READY) => Outcome::Missing,
-                        None => self.drop_damaged(item.name, control),
-                    };
-                }
-                Ok(())
-            },
-        )
+        let finish = |round: &mut Items<'_, '_>, read: Read, codes: Codes| {
+            for ((item, spot), codes) in round.iter_mut().zip(&read.spots).zip(codes) {
+                check_read(&codes)?;
+                let payload = |header: &Header| if part == Part::Whole { header.size } else { 0 };
+                let is_whole = |header: &Header| {
+                    Some(codes[0])
+                        == payload(header)
+                            .checked_add(Header::BYTES as u64)
+                            .and_then(|len| len.try_into().ok())
+                };
+                item.outcome = match Header::decode(&read.slab[spot.header()], item.name).filter(is_whole) {
+                    Some(header) => header.describe(item),
+                    None if matches!(codes[0], code::NOT_FOUND | code::NOT_READY) => Outcome::Missing,
+                    None => self.drop_damaged(item.name, control),
+                };
+            }
+            Ok(())
+        };
+        in_rounds(&self.link, items, control, |_| room + 1, prepare, finish)
     }
 
     /// Verifies what was read, and delivers it if it was staged. `None` if the values were not as asked for.
@@ -227,11 +222,36 @@ impl Mooncake {
         }))
     }
 
-    fn start_put(
+    fn finish_get(
         &self,
         round: &mut Items<'_, '_>,
+        read: Read,
+        codes: Codes,
         control: &Control,
-    ) -> Result<Pending<Result<Result<Vec<i64>>>>> {
+    ) -> Result<()> {
+        let (mut result, mut unclear) = (Ok(()), Refs::new());
+        for ((item, spot), codes) in round.iter_mut().zip(&read.spots).zip(codes) {
+            let outcome = self.deliver(item, spot, &read.slab, &codes, control);
+            let was_written = codes.last().is_some_and(|&code| code > 0)
+                && (spot.staged_payload().is_none() || !matches!(outcome, Ok(None)));
+            if was_written && !matches!(outcome, Ok(Some(Outcome::Done))) {
+                item.bytes.zero();
+            }
+            match outcome {
+                Ok(Some(outcome)) => item.outcome = outcome,
+                Ok(None) => unclear.push(&mut **item),
+                Err(error) => result = result.and(Err(error)),
+            }
+        }
+        // It is missing, or has another size and so perhaps other keys.
+        let described = self.exists(&mut unclear, control);
+        for item in unclear.iter_mut().filter(|item| item.outcome == Outcome::Done) {
+            item.outcome = if item.size == item.bytes.len() { Outcome::Missing } else { Outcome::WrongSize };
+        }
+        result.and(described)
+    }
+
+    fn prepare_put(&self, round: &mut Items<'_, '_>, control: &Control) -> Result<((), Call<Vec<i64>>)> {
         let mut plan = self.plan(round, control);
         let (mut slab, mut objects) = (plan.slab(&self.link)?, Vec::new());
         for (item, spot) in round.iter_mut().zip(&plan.spots) {
@@ -245,10 +265,11 @@ impl Mooncake {
         let names: Vec<_> = round.iter().map(|item| keys::keys(item.name)).collect();
         let memory = plan.memory(slab);
         let putting = control.retry(|wait| self.putting.try_read_arc_for(wait))?;
-        self.link.call(move |link, connection| {
+        let call: Call<_> = Box::new(move |link, connection| {
             let _putting = putting;
             put_missing(link, connection, &names, objects, &memory)
-        })
+        });
+        Ok(((), call))
     }
 }
 
@@ -270,60 +291,29 @@ impl Tier for Mooncake {
     }
 
     fn get(&self, items: &mut Items<'_, '_>, control: &Control) -> Result<()> {
-        let start = |round: &mut Items<'_, '_>| {
-            self.start_read(self.plan(round, control), |index, spot, slab| {
+        let prepare = |round: &mut Items<'_, '_>| {
+            self.prepare_read(self.plan(round, control), |index, spot, slab| {
                 round::transfers(round[index].name, spot, slab)
             })
         };
-        in_rounds(
-            items,
-            |item| item.bytes.len(),
-            start,
-            |round, read| {
-                let (mut result, mut unclear) = (Ok(()), Refs::new());
-                for ((item, spot), codes) in
-                    round.iter_mut().zip(&read.spots).zip(read.answer.wait(control)??)
-                {
-                    let outcome = self.deliver(item, spot, &read.slab, &codes, control);
-                    let was_written = codes.last().is_some_and(|&code| code > 0)
-                        && (spot.staged_payload().is_none() || !matches!(outcome, Ok(None)));
-                    if was_written && !matches!(outcome, Ok(Some(Outcome::Done))) {
-                        item.bytes.zero();
-                    }
-                    match outcome {
-                        Ok(Some(outcome)) => item.outcome = outcome,
-                        Ok(None) => unclear.push(&mut **item),
-                        Err(error) => result = result.and(Err(error)),
-                    }
-                }
-                // It is missing, or has another size and so perhaps other keys.
-                let described = self.exists(&mut unclear, control);
-                for item in unclear.iter_mut().filter(|item| item.outcome == Outcome::Done) {
-                    item.outcome =
-                        if item.size == item.bytes.len() { Outcome::Missing } else { Outcome::WrongSize };
-                }
-                result.and(described)
-            },
-        )
+        let finish = |round: &mut Items<'_, '_>, read, codes| self.finish_get(round, read, codes, control);
+        in_rounds(&self.link, items, control, |item| weight(&self.link, item, control), prepare, finish)
     }
 
     fn put(&self, items: &mut Items<'_, '_>, control: &Control) -> Result<()> {
-        in_rounds(
-            items,
-            |item| item.bytes.len(),
-            |round| self.start_put(round, control),
-            |round, answer| {
-                let mut result = Ok(());
-                for (item, code) in round.iter_mut().zip(answer.wait(control)???) {
-                    match code {
-                        0 => item.outcome = Outcome::Done,
-                        code::NO_SPACE => item.outcome = Outcome::NoRoom,
-                        _ => result = Err(code::failure(code)),
-                    }
+        let prepare = |round: &mut Items<'_, '_>| self.prepare_put(round, control);
+        let finish = |round: &mut Items<'_, '_>, (), codes: Vec<i64>| {
+            let mut result = Ok(());
+            for (item, code) in round.iter_mut().zip(codes) {
+                match code {
+                    0 => item.outcome = Outcome::Done,
+                    code::NO_SPACE => item.outcome = Outcome::NoRoom,
+                    _ => result = Err(code::failure(code)),
                 }
-                result
-            },
-        )
+            }
+            result
+        };
+        in_rounds(&self.link, items, control, |item| weight(&self.link, item, control), prepare, finish)
     }
 
     fn purge(&self, selector: &Selector<'_>, control: &Control) -> Result<u64> {

@@ -6,12 +6,12 @@ use rustc_hash::FxHashSet;
 
 use super::{
     keys::{Part, SPLIT_FROM_BYTES, key},
-    link::{Link, Memory, Slab, addresses},
+    link::{Connection, Lent, Link, Memory, Slab, addresses},
 };
 use crate::{
     Result,
     key::Name,
-    op::{Control, Loan},
+    op::{Control, Pending},
     store::{Item, header::Header, tier::Items},
     sys::mooncake::Transfer,
 };
@@ -19,39 +19,57 @@ use crate::{
 /// Each has three keys to ask about, and Mooncake's TCP queue overflows at some thousands of keys.
 const ROUND_ITEMS: usize = 160;
 /// Small enough to stay in the processor's cache between the copy and the transfer.
-const ROUND_BYTES: u64 = 4 << 20;
+const ROUND_BYTES: u64 = 8 << 20;
+/// Each call costs round trips to the master, so what needs no staging goes in larger rounds.
+const IN_PLACE_DISCOUNT: u64 = 8;
 
-/// Runs a batch in rounds, and starts each while the one before is still on its way.
-pub fn in_rounds<'a, Flight>(
-    items: &mut Items<'_, 'a>,
-    bytes: impl Fn(&Item<'a>) -> u64,
-    mut start: impl FnMut(&mut Items<'_, 'a>) -> Result<Flight>,
-    mut finish: impl FnMut(&mut Items<'_, 'a>, Flight) -> Result<()>,
+/// What a round asks of the cluster, on one of the link's threads.
+pub type Call<T> = Box<dyn FnOnce(&Link, &Arc<Connection>) -> Result<T> + Send>;
+
+/// How much of a round an item takes.
+pub fn weight(link: &Link, item: &Item<'_>, control: &Control) -> u64 {
+    item.bytes.len() / lend(link, item, control).map_or(1, |_| IN_PLACE_DISCOUNT)
+}
+
+/// Runs a batch in rounds. While one is on its way, the next is prepared and the one before is finished.
+/// Two are never on their way at once: Mooncake polls for each, which halved the speed on two cores.
+pub fn in_rounds<'a, State, Answer: Send + 'static>(
+    link: &Arc<Link>,
+    mut items: &mut Items<'_, 'a>,
+    control: &Control,
+    weight: impl Fn(&Item<'a>) -> u64,
+    mut prepare: impl FnMut(&mut Items<'_, 'a>) -> Result<(State, Call<Answer>)>,
+    mut finish: impl FnMut(&mut Items<'_, 'a>, State, Answer) -> Result<()>,
 ) -> Result<()> {
-    let (mut rest, mut flying, mut flying_names) = (items, None, FxHashSet::default());
-    while !rest.is_empty() {
+    let mut flying: Option<(_, _, Pending<Result<Result<Answer>>>)> = None;
+    while !items.is_empty() || flying.is_some() {
         // Mooncake fills only the last slot of a key that a call repeats.
         let (mut names, mut total) = (FxHashSet::<Name<'a>>::default(), 0u64);
-        let fitting = rest.iter().take(ROUND_ITEMS).take_while(|item| {
-            total = total.saturating_add(bytes(item));
+        let fitting = items.iter().take(ROUND_ITEMS).take_while(|item| {
+            total = total.saturating_add(weight(item));
             (names.is_empty() || total <= ROUND_BYTES) && names.insert(item.name)
         });
         let count = fitting.count();
-        let round;
-        (round, rest) = std::mem::take(&mut rest).split_at_mut(count);
-        // Of two puts of one name, the first must win.
-        if let Some((round, flight)) = flying.take_if(|_| !names.is_disjoint(&flying_names)) {
-            finish(round, flight)?;
-        }
-        let started = start(round);
-        let finished = flying.take().map_or(Ok(()), |(round, flight)| finish(round, flight));
-        let flight = started?;
-        if finished.is_err() {
-            return finished.and(finish(round, flight));
-        }
-        (flying, flying_names) = (Some((round, flight)), names);
+        let next;
+        (next, items) = std::mem::take(&mut items).split_at_mut(count);
+        let prepared = (count > 0).then(|| prepare(next));
+        let landed = match flying.take() {
+            Some((round, state, answer)) => Some((round, state, answer.wait(control)???)),
+            None => None,
+        };
+        let launched =
+            prepared.map(|prepared| prepared.and_then(|(state, call)| Ok((next, state, link.call(call)?))));
+        landed.map_or(Ok(()), |(round, state, answer)| finish(round, state, answer))?;
+        flying = launched.transpose()?;
     }
-    flying.map_or(Ok(()), |(round, flight)| finish(round, flight))
+    Ok(())
+}
+
+/// An item's memory and what holds it, if it is one registered range that is on loan until retirement.
+fn lend(link: &Link, item: &Item<'_>, control: &Control) -> Option<(Range<usize>, Lent)> {
+    let memory = item.bytes.addresses().filter(|_| item.bytes.len() >= SPLIT_FROM_BYTES)?;
+    let loan = control.extend_loan()?;
+    link.region_of(&memory).map(|region| (memory, (region, loan)))
 }
 
 /// Where one object lies.
@@ -81,7 +99,7 @@ impl Spot {
 pub struct Plan {
     pub spots: Vec<Spot>,
     slab_bytes: u64,
-    lent: Vec<(Arc<Range<usize>>, Arc<Loan>)>,
+    lent: Vec<Lent>,
 }
 
 impl Plan {
@@ -89,15 +107,10 @@ impl Plan {
         self.add(size, None);
     }
 
-    /// In place where the memory is one registered range that is on loan until retirement.
     pub fn lend_or_stage(&mut self, link: &Link, item: &Item<'_>, control: &Control) {
-        let size = item.bytes.len();
-        let in_place = item.bytes.addresses().filter(|memory| {
-            let loan = control.extend_loan().filter(|_| size >= SPLIT_FROM_BYTES);
-            let lent = loan.and_then(|loan| Some((link.region_of(memory)?, loan)));
-            lent.map(|lent| self.lent.push(lent)).is_some()
-        });
-        self.add(size, in_place);
+        let (in_place, lent) = lend(link, item, control).unzip();
+        self.lent.extend(lent);
+        self.add(item.bytes.len(), in_place);
     }
 
     fn add(&mut self, size: u64, in_place: Option<Range<usize>>) {

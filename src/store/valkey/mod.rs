@@ -158,8 +158,7 @@ impl Valkey {
         control: &Control,
     ) -> Result<u64> {
         if let Some(bytes) = item.bytes.as_mut_slice() {
-            connection.read(bytes, control)?;
-            return self.copier.checksum(&item.bytes, control);
+            return Copier::read_stream(bytes, control, |stripe| connection.read(stripe, control));
         }
         let mut staged = Buffer::new(item.bytes.len())?;
         connection.read(&mut staged, control)?;
