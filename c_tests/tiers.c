@@ -31,6 +31,7 @@ static void writes_go_behind_and_reads_promote(void) {
     OK(kvloft_store_flush(t.stack, 0));
     CHECK(get_seeded(t.slow, "a", 100 * KIB, 1) == KVLOFT_ITEM_DONE && tier_stats(t.stack, 1).queued_writes == 0);
     CHECK(purge_prefix(t.fast, "") == 1 && exists(t.stack, "a") && !exists(t.fast, "a"));
+    CHECK(put_seeded(t.stack, "a", 100 * KIB, 2) == KVLOFT_ITEM_DONE);
     CHECK(get_seeded(t.stack, "a", 100 * KIB, 1) == KVLOFT_ITEM_DONE && get_seeded(t.fast, "a", 100 * KIB, 1) == KVLOFT_ITEM_DONE);
 
     // A damaged copy in memory is replaced from the disk.
@@ -122,7 +123,7 @@ static void the_queue_is_bounded_and_signals(void) {
     CHECK(state.done && state.retired && put.outcome == KVLOFT_ITEM_DONE && poll(&event, 1, 0) == 0);
     finish(op);
 
-    FAILS(kvloft_store_close(store, 10), TIMEOUT, "still use their memory");
+    FAILS(kvloft_store_close(store, 10), BUSY, "still use their memory");
     OK(kvloft_op_cancel(long_read));
     CHECK(finish(long_read).status == KVLOFT_ERROR_CANCELLED);
     free(gets);

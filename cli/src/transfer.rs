@@ -18,7 +18,7 @@ use kvloft::{
 use crate::{Target, Verdict};
 
 /// A stream is read into memory, and only a server knows how much it would take.
-const MAX_STREAMED_BYTES: u64 = 4 << 30;
+const MAX_STREAMED_BYTES: u64 = 1 << 30;
 
 #[derive(Args)]
 pub struct Put {

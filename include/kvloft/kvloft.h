@@ -920,12 +920,13 @@ kvloft_status kvloft_store_connect(const char *url,
                                    const struct kvloft_store_options *options,
                                    struct kvloft_store **out_store);
 
-// Waits for operations to retire and for writes behind, and frees the handle. `KVLOFT_ERROR_TIMEOUT` says
-// in its message whether memory is still in use; each operation still tells when it has retired. Caches,
-// borrows, reservations and operations stay valid, and keep the store open.
+// Waits for operations to retire and for writes behind, and frees the handle. At the timeout,
+// `KVLOFT_ERROR_BUSY` says that some operation still uses its memory, and `KVLOFT_ERROR_TIMEOUT` that none
+// does but writes were left. Caches, borrows, reservations and operations stay valid, and keep the store open.
 //
 // Threads: any, as the handle's only user. Takes `store`, whatever the status.
-kvloft_status kvloft_store_close(struct kvloft_store *store, uint32_t timeout_ms);
+kvloft_status kvloft_store_close(struct kvloft_store *store,
+                                 uint32_t timeout_ms);
 
 // Waits for the writes that were submitted, or went behind to slower tiers, before this call. Those that
 // were dropped are counted in each tier's stats.

@@ -80,9 +80,9 @@ pub unsafe extern "C" fn kvloft_store_connect(
     })
 }
 
-/// Waits for operations to retire and for writes behind, and frees the handle. `KVLOFT_ERROR_TIMEOUT` says
-/// in its message whether memory is still in use; each operation still tells when it has retired. Caches,
-/// borrows, reservations and operations stay valid, and keep the store open.
+/// Waits for operations to retire and for writes behind, and frees the handle. At the timeout,
+/// `KVLOFT_ERROR_BUSY` says that some operation still uses its memory, and `KVLOFT_ERROR_TIMEOUT` that none
+/// does but writes were left. Caches, borrows, reservations and operations stay valid, and keep the store open.
 ///
 /// Threads: any, as the handle's only user. Takes `store`, whatever the status.
 #[unsafe(no_mangle)]

@@ -42,10 +42,9 @@ impl Header {
     }
 
     /// The header of an item whose bytes have this checksum.
-    pub fn of_put(item: &mut Item<'_>, checksum: u64) -> Result<[u8; Self::BYTES]> {
+    pub fn of_put(item: &Item<'_>, checksum: u64) -> Result<[u8; Self::BYTES]> {
         item.check_unchanged(checksum)?;
-        item.size = item.bytes.len();
-        Ok(Self { size: item.size, checksum, metadata: item.metadata }.encode(item.name))
+        Ok(Self { size: item.bytes.len(), checksum, metadata: item.metadata }.encode(item.name))
     }
 
     /// Fills in an item as found.

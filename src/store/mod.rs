@@ -35,7 +35,7 @@ pub use report::TierStats;
 
 use self::stack::Stack;
 use crate::{
-    Result,
+    Error, ErrorKind, Result,
     error::ensure,
     key::{Name, Selector},
     memory::{Copier, Region, Regions},
@@ -140,7 +140,8 @@ impl Store {
 
     /// Waits for operations to retire and writes to finish. If this is the last clone, closes the tiers.
     pub fn close(self, control: &Control) -> Result<()> {
-        let retire = |lane| self.0.queue.wait_for(lane, Until::Retired, control);
+        let in_use = |error| Error::new(ErrorKind::Busy, error);
+        let retire = |lane| self.0.queue.wait_for(lane, Until::Retired, control).map_err(in_use);
         let result = retire(Lane::Read).and(retire(Lane::Write)).and(self.0.flush_behind(control));
         if let Some(mut shared) = Arc::into_inner(self.0) {
             shared.patience = control.check().unwrap_or_default();

@@ -155,7 +155,7 @@ impl Store {
         let (stack, size, mut room) = (&self.0.stack, item.size, None);
         let claim = Arc::new(Claim { label: Label::of(item), is_purged: AtomicBool::new(false) });
         stack.fall_through(std::slice::from_mut(item), |index, level, items| {
-            level.run(items, |tier, items| {
+            level.run(&mut stack.not_stored_below(index, items), |tier, items| {
                 if let Some(local) = &level.local {
                     room = local
                         .reserve(items[0], control)?

@@ -147,10 +147,21 @@ impl Stack {
         hits.iter().for_each(|item| self.write_behind(item, source, rest.clone()));
     }
 
+    /// Marks as done the items that a slower directory has, so that the first writer still wins after a
+    /// faster tier has evicted its bytes. Asking a server would stall the put.
+    pub fn not_stored_below<'b, 'a>(&self, index: usize, items: &'b mut Items<'_, 'a>) -> Refs<'b, 'a> {
+        let below = || self.levels[index + 1..].iter().flat_map(|level| &level.local);
+        let is_new = |item: &Item<'_>| below().all(|local| local.look_up(&mut Item::new(item.name)).is_err());
+        items.iter_mut().for_each(|item| item.outcome = Outcome::Done);
+        items.iter_mut().map(|item| &mut **item).filter(|item| is_new(item)).collect()
+    }
+
     /// Each object goes to the fastest tier that takes it, and from there to the slower ones.
     pub fn put(self: &Arc<Self>, items: &mut [Item<'_>], control: &Control) -> Result<()> {
+        items.iter_mut().for_each(|item| item.size = item.bytes.len());
         self.fall_through(items, |index, level, items| {
-            let result = level.run(items, |tier, items| tier.put(items, control));
+            let result =
+                level.run(&mut self.not_stored_below(index, items), |tier, items| tier.put(items, control));
             let stored = items.iter().filter(|item| item.outcome == Outcome::Done);
             stored.for_each(|item| self.write_behind(item, index, index + 1..self.levels.len()));
             result

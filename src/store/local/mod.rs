@@ -290,7 +290,6 @@ impl Local {
     }
 
     fn put_one(self: &Arc<Self>, item: &mut Item<'_>, control: &Control) -> Result<Outcome> {
-        item.size = item.bytes.len();
         let pinned = match self.begin(item, control)? {
             Ok(pinned) => pinned,
             Err(outcome) => return Ok(outcome),

@@ -262,7 +262,11 @@ impl Link {
         regions.remove(index);
         drop(regions);
         let (start, connection) = (memory.start, self.current.lock().clone());
-        let Some(connection) = connection else { return Ok(()) };
+        // The threads may all be stuck on a dead peer, so they are asked only if the client may know it.
+        let may_know = |connection: &Arc<Connection>| {
+            connection.registered.try_lock().is_none_or(|known| known.contains_key(&start))
+        };
+        let Some(connection) = connection.filter(may_know) else { return Ok(()) };
         let unregistered =
             self.calls.call(move || connection.unregister(start)).and_then(|call| call.wait(control));
         unregistered.inspect_err(|_| self.register(memory.clone()))

@@ -254,7 +254,7 @@ impl Mooncake {
     fn prepare_put(&self, round: &mut Items<'_, '_>, control: &Control) -> Result<((), Call<Vec<i64>>)> {
         let mut plan = self.plan(round, control);
         let (mut slab, mut objects) = (plan.slab(&self.link)?, Vec::new());
-        for (item, spot) in round.iter_mut().zip(&plan.spots) {
+        for (item, spot) in round.iter().zip(&plan.spots) {
             let checksum = match spot.staged_payload() {
                 Some(payload) => self.copier.copy(&item.bytes, &mut (&mut slab[payload]).into(), control),
                 None => self.copier.checksum(&item.bytes, control),

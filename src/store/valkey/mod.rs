@@ -24,6 +24,7 @@ use crate::{
 
 /// The server's default `proto-max-bulk-len`. It drops a client that sends more.
 const MAX_VALUE_BYTES: u64 = 512 << 20;
+const KEPT_STAGING_BYTES: usize = 64 << 20;
 const MAX_IDLE_CONNECTIONS: usize = 32;
 /// The server keeps a whole pipeline's replies in memory.
 const PIPELINE_ITEMS: usize = 512;
@@ -35,6 +36,7 @@ pub struct Valkey {
     url: ValkeyUrl,
     copier: Arc<Copier>,
     idle: Mutex<Vec<Connection>>,
+    staging: Mutex<Vec<Buffer>>,
     /// Looking a host up cannot be given a timeout.
     dialers: Workers,
 }
@@ -58,7 +60,13 @@ fn chunks<'c, 'b, 'a>(
 
 impl Valkey {
     pub fn new(url: &ValkeyUrl, copier: Arc<Copier>) -> Self {
-        Self { url: url.clone(), copier, idle: Mutex::default(), dialers: Workers::new("kvloft-dial", 4) }
+        Self {
+            url: url.clone(),
+            copier,
+            idle: Mutex::default(),
+            staging: Mutex::default(),
+            dialers: Workers::new("kvloft-dial", 4),
+        }
     }
 
     fn connect(&self, control: &Control) -> Result<Connection> {
@@ -160,38 +168,49 @@ impl Valkey {
         if let Some(bytes) = item.bytes.as_mut_slice() {
             return Copier::read_stream(bytes, control, |stripe| connection.read(stripe, control));
         }
-        let mut staged = Buffer::new(item.bytes.len())?;
-        connection.read(&mut staged, control)?;
-        self.copier.copy(&staged[..].into(), &mut item.bytes, control)
+        self.with_staging(item.bytes.len(), |staged| {
+            connection.read(staged, control)?;
+            self.copier.copy(&(&*staged).into(), &mut item.bytes, control)
+        })
     }
 
-    fn send_puts(
-        &self,
-        connection: &mut Connection,
-        items: &mut Items<'_, '_>,
-        control: &Control,
-    ) -> Result<()> {
-        let mut prepared = Vec::with_capacity(items.len());
-        for item in items.iter_mut() {
-            let mut staged =
-                item.bytes.as_slice().is_none().then(|| Buffer::new(item.bytes.len())).transpose()?;
-            let checksum = match &mut staged {
-                Some(staged) => self.copier.copy(&item.bytes, &mut (&mut staged[..]).into(), control),
-                None => self.copier.checksum(&item.bytes, control),
-            }?;
-            prepared.push((Header::of_put(item, checksum)?, staged));
+    /// For objects that lie in pieces. Fresh pages would cost more than the copy.
+    fn with_staging<T>(&self, len: u64, work: impl FnOnce(&mut [u8]) -> Result<T>) -> Result<T> {
+        if len == 0 {
+            return work(&mut []);
         }
+        let kept = self.staging.lock().pop().filter(|buffer| buffer.len() as u64 >= len);
+        let mut buffer = kept.map_or_else(|| Buffer::new(len), Ok)?;
+        let result = work(&mut buffer[..len as usize]);
+        let mut staging = self.staging.lock();
+        if staging.iter().chain([&buffer]).map(|buffer| buffer.len()).sum::<usize>() <= KEPT_STAGING_BYTES {
+            staging.push(buffer);
+        }
+        result
+    }
+
+    fn send_puts(&self, connection: &mut Connection, items: &Items<'_, '_>, control: &Control) -> Result<()> {
+        let scattered = items.iter().filter(|item| item.bytes.as_slice().is_none());
         let expiry = self.url.expiry_ms.map(|ms| ms.to_string());
         let flags: Vec<_> = ["NX"].into_iter().chain(expiry.iter().flat_map(|ms| ["PX", ms])).collect();
-        let mut pipeline = Pipeline::default();
-        for (item, (header, staged)) in items.iter().zip(&prepared) {
-            pipeline.begin(3 + flags.len());
-            pipeline.argument(b"SET", &[]);
-            pipeline.argument(&key(item.name), &[]);
-            pipeline.argument(header, staged.as_deref().or(item.bytes.as_slice()).unwrap_or_default());
-            flags.iter().for_each(|flag| pipeline.argument(flag.as_bytes(), &[]));
-        }
-        connection.send(&pipeline, control)
+        self.with_staging(scattered.map(|item| item.bytes.len()).sum(), |mut staging| {
+            let mut pipeline = Pipeline::default();
+            for item in items.iter() {
+                let (checksum, payload) = match item.bytes.as_slice() {
+                    Some(bytes) => (self.copier.checksum(&item.bytes, control)?, bytes),
+                    None => {
+                        let staged = staging.split_off_mut(..item.bytes.len() as usize).unwrap_or_default();
+                        (self.copier.copy(&item.bytes, &mut (&mut *staged).into(), control)?, &*staged)
+                    }
+                };
+                pipeline.begin(3 + flags.len());
+                pipeline.argument(b"SET", &[]);
+                pipeline.argument(&key(item.name), &[]);
+                pipeline.argument(&Header::of_put(item, checksum)?, payload);
+                flags.iter().for_each(|flag| pipeline.argument(flag.as_bytes(), &[]));
+            }
+            connection.send(&pipeline, control)
+        })
     }
 
     /// Gives `visit` each page of the keys that match. A key may come twice.
@@ -295,8 +314,7 @@ impl Tier for Valkey {
 
     fn put(&self, items: &mut Items<'_, '_>, control: &Control) -> Result<()> {
         let fitting = items.iter_mut().filter_map(|item| {
-            item.size = item.bytes.len();
-            let fits = item.size <= MAX_VALUE_BYTES - Header::BYTES as u64;
+            let fits = item.bytes.len() <= MAX_VALUE_BYTES - Header::BYTES as u64;
             item.outcome = if fits { Outcome::Failed } else { Outcome::NoRoom };
             fits.then_some(&mut **item)
         });
