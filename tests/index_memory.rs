@@ -97,6 +97,23 @@ fn the_cap_holds_and_room_comes_back() {
 }
 
 #[test]
+fn the_dump_of_a_full_index_loads_under_the_same_cap() {
+    for (most, max_bytes) in
+        [1, 30, 300, 6000].into_iter().flat_map(|most| (2..6).map(move |n| (most, n << 20)))
+    {
+        let options = Options { max_bytes, ..Options::new(16) };
+        let index = Index::new(options.clone()).unwrap();
+        (0..).find(|&number| insert(&index, number, most).is_err());
+        let dump = index.dump().unwrap();
+        let (before, after) =
+            (index.stats(None).unwrap(), Index::load(options, &dump).unwrap().stats(None).unwrap());
+        assert!(after.blocks == before.blocks && after.bytes <= max_bytes);
+        let smaller = Index::load(Options { max_bytes: max_bytes / 3, ..Options::new(16) }, &dump);
+        assert_eq!(smaller.err().map(|error| error.kind()), Some(ErrorKind::NoSpace));
+    }
+}
+
+#[test]
 fn queries_and_filter_inserts_allocate_nothing() {
     let (tokens, media): (Vec<u32>, _) = ((0..4096).collect(), [BlockMedia { block: 1, hash: 5 }]);
     let tokens = Tokens { salt: SeedTerm::salt(b"tenant"), media: &media, ..Tokens::plain(&tokens) };

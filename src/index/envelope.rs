@@ -43,6 +43,7 @@ impl Encoder {
     }
 }
 
+#[derive(Clone)]
 pub(super) struct Decoder<'a> {
     rest: &'a [u8],
     name: &'static str,
@@ -65,7 +66,7 @@ impl<'a> Decoder<'a> {
         Ok(decoder)
     }
 
-    fn take_bytes(&mut self, count: usize, size: usize) -> Result<&'a [u8]> {
+    pub(super) fn take_bytes(&mut self, count: usize, size: usize) -> Result<&'a [u8]> {
         let taken = count.checked_mul(size).and_then(|bytes| self.rest.split_off(..bytes));
         taken.ok_or_else(|| error!(Damaged, "the {} ends early", self.name))
     }

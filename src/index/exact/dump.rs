@@ -1,6 +1,7 @@
 //! An index as bytes. `docs/routing.md` gives the layout.
 
 use super::{
+    id_table::IdTable,
     ledger::Ledger,
     tree::{Place, RUN_BLOCKS},
     writer::Writer,
@@ -100,7 +101,7 @@ pub(in crate::index) fn load(writer: &mut Writer<'_>, bytes: &[u8]) -> Result<()
     writer.prune();
     writer.publish();
     ensure!(from.rest().is_empty(), Damaged, "the index dump goes on past its end");
-    Ok(())
+    writer.check_room(0)
 }
 
 fn load_run(writer: &mut Writer<'_>, run: usize, from: &mut Decoder<'_>) -> Result<()> {
@@ -119,6 +120,13 @@ fn load_run(writer: &mut Writer<'_>, run: usize, from: &mut Decoder<'_>) -> Resu
     Ok(())
 }
 
+fn count_ids(mut from: Decoder<'_>, stretches: usize) -> Result<usize> {
+    (0..stretches).try_fold(0, |ids, _| {
+        let [_, _, len]: [u32; 3] = from.take()?;
+        from.take_bytes(len as usize, size_of::<u64>()).map(|_| ids + len as usize)
+    })
+}
+
 fn load_ledger(
     writer: &mut Writer<'_>,
     member: u32,
@@ -126,15 +134,21 @@ fn load_ledger(
     runs: usize,
     from: &mut Decoder<'_>,
 ) -> Result<()> {
-    for _ in 0..from.take_count()? {
+    // The table is as small as it can be, and the cap is held against what is in use and not against what
+    // an insert might need. Otherwise the dump of a nearly full index would not fit under its own cap.
+    let stretches = from.take_count()?;
+    let blocks = count_ids(from.clone(), stretches)?;
+    writer.check_room(IdTable::bytes_for(IdTable::tight(blocks)))?;
+    writer.with_ledger(member, tier, |ledger, _| ledger.reserve_tightly(blocks, stretches));
+    for _ in 0..stretches {
         let [run, offset, len]: [u32; 3] = from.take()?;
         let is_inside =
             run as usize <= runs && offset as usize + len as usize <= writer.tree.hashes(run).len();
         from.require(is_inside, "ids outside their run")?;
         let ids = from.take_words(len as usize)?;
-        writer.check_room_for(member, tier, ids.len())?;
         writer.with_ledger(member, tier, |ledger, _| ledger.reserve(ids.len()));
         writer.claim(member, tier, Place { run, offset }, (&ids, ids.len()))?;
+        writer.check_room(0)?;
     }
     for _ in 0..from.take_count()? {
         let (id, spare): (u64, u32) = (from.take()?, from.take()?);

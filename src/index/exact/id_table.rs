@@ -174,6 +174,11 @@ impl IdTable {
         size_of_val(self.buckets.as_slice())
     }
 
+    /// The number to size a table for, so that it has room for `ids` and no more.
+    pub(super) fn tight(ids: usize) -> usize {
+        ids.div_ceil(MAX_FILL) * FRESH_FILL
+    }
+
     pub(super) fn bytes_for(ids: usize) -> usize {
         buckets_for(ids) * size_of::<Bucket>()
     }

@@ -91,6 +91,13 @@ impl Ledger {
         }
     }
 
+    /// Gives an empty ledger the smallest table for this many blocks and holdings.
+    pub(super) fn reserve_tightly(&mut self, blocks: usize, holdings: usize) {
+        if self.blocks == 0 {
+            self.table.reset(IdTable::tight(blocks), self.largest_location(holdings + RUN_BLOCKS));
+        }
+    }
+
     /// Asks for the table's memory that `claim` will read first.
     #[inline]
     pub(super) fn prefetch(&self, ids: &[u64]) {

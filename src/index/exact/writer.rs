@@ -120,7 +120,7 @@ impl Writer<'_> {
     }
 
     #[inline]
-    pub(super) fn check_room_for(&self, member: u32, tier: Tier, blocks: usize) -> Result<()> {
+    fn check_room_for(&self, member: u32, tier: Tier, blocks: usize) -> Result<()> {
         let state = &*self.state;
         let tables = state.members[member].ledgers[tier as usize].growth_bytes(blocks, state.count_copies)
             + state.shapes.runs.growth_bytes()
