@@ -9,6 +9,12 @@ use crate::{
 /// Dynamo's vLLM worker puts this before the salt that its router hashed.
 const DYNAMO_SALT_PREFIX: &[u8] = b"dynamo-cache-salt:";
 
+/// Dynamo's vLLM worker names media by 16 hex digits and 48 zeros, which is never a salt.
+fn is_dynamo_media(text: &[u8]) -> bool {
+    text.strip_suffix(&[b'0'; 48])
+        .is_some_and(|hash| hash.len() == 16 && hash.iter().all(u8::is_ascii_hexdigit))
+}
+
 #[derive(Default)]
 pub(super) struct ExtraKeys<'a> {
     pub(super) salt: &'a [u8],
@@ -30,7 +36,7 @@ pub(super) fn read<'a>(mut from: Cursor<'a>, lora: &[u8], starts_prompt: bool) -
             let identifier = match items.value()? {
                 Item::Text(text) if position == 0 && text == lora => continue,
                 Item::Text(text) => {
-                    if block == 0 && starts_prompt {
+                    if block == 0 && starts_prompt && !is_dynamo_media(text) {
                         last_text = Some((text, keys.media.len()));
                     }
                     text

@@ -172,6 +172,7 @@ fn adapters_salts_media_and_eagle_keep_blocks_apart() {
     let media = [0, 1].map(|block| BlockMedia { block, hash: media_hash(image.as_bytes()) });
     let (rest, red) = (|more| stored(2..3, more), || map! { lora_name: "red" });
     let with_keys = |keys| list![stored(0..2, map! { extra_keys: keys }), rest(map! {})];
+    let marker = format!("{:016x}{:048}", media[0].hash, 0);
     let pairs: Value = TOKENS.windows(2).map(|pair| list![pair[0], pair[1]]).collect();
     let both = map! { lora_name: "red", extra_keys: list![list!["red", "red"], list!["red"]] };
     let sglang =
@@ -189,6 +190,7 @@ fn adapters_salts_media_and_eagle_keep_blocks_apart() {
             Tokens { salt, media: &media, ..plain },
         ),
         (with_keys(list![list![image], list![image]]), Tokens { media: &media, ..plain }),
+        (with_keys(list![list![marker], Nil]), Tokens { media: &media[..1], ..plain }),
         (list![list!["BlockStored", list![0, 1, 2], Nil, pairs, 2]], Tokens { eagle: true, ..plain }),
     ] {
         let (index, shown) = (open(), events.to_string());
