@@ -59,4 +59,6 @@ fn bad_input_is_named() {
     says(route("16", &queries, &[scratch.path().into()]), 2, "ends early");
     fs::write(&scratch, "{\"tokens\": [1]}\n{\"tokens\": [-1]}\n").unwrap();
     says(route("16", scratch.path(), &streams()), 2, "line 2");
+    fs::write(&scratch, "[\n{\"tokens\": [1]}\n]\n").unwrap();
+    says(route("16", scratch.path(), &streams()), 2, "one object on each line");
 }

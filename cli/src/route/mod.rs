@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use kvloft::{
     event::{self, Worker},
@@ -67,7 +67,9 @@ impl Query {
 
 fn read_queries(path: &Path) -> Result<Vec<Query>> {
     let text = fs::read_to_string(path)?;
-    let queries = serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}')).into_iter();
+    let text = text.trim_start_matches('\u{feff}');
+    ensure!(!text.trim_start().starts_with('['), "it holds a JSON array; put one object on each line");
+    let queries = serde_json::Deserializer::from_str(text).into_iter();
     Ok(queries.collect::<Result<_, _>>()?)
 }
 
