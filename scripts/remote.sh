@@ -58,6 +58,9 @@ start_servers() {
 }
 
 until_true() {
-    for _ in $(seq 100); do "$@" >/dev/null 2>&1 && return || sleep 0.1; done
+    for _ in $(seq 100); do
+        if "$@" >/dev/null 2>&1; then return; fi
+        sleep 0.1
+    done
     "$@"
 }

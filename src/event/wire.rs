@@ -12,7 +12,7 @@ use crate::{
     key::routing::SeedTerm,
 };
 
-const MAX_BATCH_BYTES: usize = 256 << 20;
+const MAX_BATCH_BYTES: usize = 64 << 20;
 const MAX_BATCH_EVENTS: usize = 1 << 20;
 
 /// The names of the positional forms' fields.
