@@ -59,7 +59,29 @@ fn split_scheme(text: &[u8]) -> Option<(String, &[u8])> {
     is_scheme.then(|| (String::from_utf8_lossy(scheme).to_ascii_lowercase(), rest))
 }
 
+/// A server's URL that is quoted, joined by "," or short of its scheme would otherwise become a directory
+/// or an option's value, and take its password into messages.
+fn check_no_stray_server(tier: &[u8]) -> Result<()> {
+    let rest = split_scheme(tier).map(|(_, rest)| rest);
+    let is_stray = |part: &[u8]| {
+        !part.trim_ascii().to_ascii_lowercase().starts_with(b"metadata") && split_once(part, b"://").is_some()
+    };
+    ensure!(
+        !rest.unwrap_or(tier).split(|byte| b"?&".contains(byte)).any(is_stray),
+        Invalid,
+        "a tier holds \"://\" after its start; join tiers with \";\", and put no quotes in the URL"
+    );
+    let is_bare = rest.is_none() && !tier.first().is_some_and(|byte| b"/.~".contains(byte));
+    ensure!(
+        !(is_bare && split_once(tier, b":").is_some_and(|(_, after)| after.contains(&b'@'))),
+        Invalid,
+        "a server's URL begins with redis://, and a directory's with ./"
+    );
+    Ok(())
+}
+
 fn parse_tier(tier: &[u8]) -> Result<TierUrl> {
+    check_no_stray_server(tier)?;
     let (place, query) = split_once(tier, b"?").unwrap_or((tier, b""));
     let place = place.trim_ascii();
     let Some((scheme, rest)) = split_scheme(place) else {
@@ -160,6 +182,7 @@ mod tests {
         assert_eq!((&*clean.server.host, clean.database, clean.expiry_ms), ("::1", 2, Some(3_600_000)));
         assert!(!format!("{clean:?}").contains("word"));
         assert_alike(&["mooncake://master:50051?segment=1073741824", "mooncake://master/?segment=1 GB"]);
+        assert_alike(&["mooncake://m?metadata=etcd://e:2379", "mooncake://m? Metadata=etcd%3A%2F%2Fe:2379"]);
     }
 
     #[test]
@@ -176,6 +199,13 @@ mod tests {
             ("file://a/b", "absolute"),
             ("redis:/:secret@host", "redis://"),
             ("rediss://:secret@host", "rediss://"),
+            ("\"redis://:secret@host\"", "quotes"),
+            ("/a,redis://:secret@host", "join tiers"),
+            ("/a?size=1G redis://:secret@host", "join tiers"),
+            ("/a?size=1G&redis://:secret@host", "join tiers"),
+            ("mooncake://master?segment=1G,redis://:secret@host", "join tiers"),
+            ("redis//:secret@host", "redis://"),
+            ("user:secret@host:6379", "redis://"),
             ("redis://:secret", "host"),
             ("redis://user:secret", "port"),
             ("redis://user:123;secret@host", "%3B"),
