@@ -146,3 +146,26 @@ fn threads_never_read_wrong_bytes() {
         assert_eq!(tested.faults(), 0);
     }
 }
+
+#[test]
+fn no_commit_outruns_a_purge() {
+    let [memory, _] = directories();
+    let tested = Tested::open(memory.path(), "size=2M&objects=300");
+    let (store, names) = (&tested.store, (0..256).map(|index| format!("{index:0255}")).collect::<Vec<_>>());
+    for round in 0..1000 {
+        let reserve = |name: &String| {
+            let mut item = Item { size: 1, ..Item::new(Name::new(name).unwrap()) };
+            store.reserve(&mut item, &store.control(None)).unwrap().unwrap()
+        };
+        let (mut rooms, start) = (names.iter().map(reserve).collect::<Vec<_>>(), std::sync::Barrier::new(2));
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                start.wait();
+                tested.purge("");
+            });
+            start.wait();
+            rooms.drain(..).for_each(|room| _ = room.commit(&store.control(None)).unwrap());
+        });
+        assert_eq!(tested.stats().objects, 0, "round {round}");
+    }
+}

@@ -169,13 +169,19 @@ impl Entry {
 
     /// `None` if the record is damaged, or the entry was reused since `state` was seen.
     pub fn record(&self, seed: u64, state: State) -> Option<Record> {
+        let record = self.unchecked_record();
+        (self.seal.load(Relaxed) == record.seal(seed, state)).then_some(record)
+    }
+
+    /// A commit writes the record again, and until it has, the seal fails though the name is right.
+    pub fn unchecked_record(&self) -> Record {
         let mut record = Record([[0; 8]; RECORD_WORDS]);
         record.0[LENGTHS] = self.record[LENGTHS].load(Relaxed).to_le_bytes();
         let used = record.used_words();
         for (word, stored) in record.0[..used].iter_mut().zip(&self.record) {
             *word = stored.load(Relaxed).to_le_bytes();
         }
-        (self.seal.load(Relaxed) == record.seal(seed, state)).then_some(record)
+        record
     }
 
     pub fn write_record(&self, record: &Record, seed: u64, state: State) {

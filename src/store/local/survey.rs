@@ -140,8 +140,9 @@ impl Local {
         let (matches, mut count) = (selector.matcher(), 0);
         let scan = self.table.used_entries().try_for_each(|(id, entry)| {
             // Reservations die too, or their commits would bring purged state back.
-            if let Some(found) = self.survey(id, entry).filter(|found| matches(found.record.name())) {
-                count += u64::from(entry.kill(found.state) && found.state.is(Phase::Live));
+            let state = entry.state();
+            if !state.is(Phase::Free) && matches(entry.unchecked_record().name()) {
+                count += u64::from(entry.kill(state) && state.is(Phase::Live));
             }
             control.check_at(id as usize)
         });
