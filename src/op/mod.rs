@@ -54,6 +54,11 @@ impl Control {
         Ok(left)
     }
 
+    /// For a short step of the work, which gets no more than `limit`. A cancel does not reach it.
+    pub(crate) fn step(&self, limit: Duration) -> Self {
+        Self::new(self.check().unwrap_or_default().min(limit))
+    }
+
     /// `check` for loops whose steps cost less than reading the clock.
     pub(crate) fn check_at(&self, step: usize) -> Result<()> {
         if step % 64 == 63 { self.check().map(drop) } else { Ok(()) }

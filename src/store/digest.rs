@@ -45,7 +45,7 @@ pub fn digest_file(store: Option<&Store>, path: &Path, control: &Control) -> Res
         let (store, name) = store.zip(name.as_ref())?;
         let mut items =
             [Item { priority: i8::MAX, ..Item::with_bytes(Name::new(name).ok()?, &mut digest[..]) }];
-        store.run(batch, &mut items, &store.control(None)).ok().map(|()| items[0].outcome)
+        store.run(batch, &mut items, &control.step(store.0.stack.timeout)).ok().map(|()| items[0].outcome)
     };
     let mut digest = Digest::default();
     if exchange(Batch::Get, &mut digest) == Some(Outcome::Done) {

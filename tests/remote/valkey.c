@@ -74,6 +74,17 @@ static void a_dropped_connection_is_made_again(kvloft_store *store) {
     CHECK(put_seeded(store, "large", 8 * MIB, 1) == KVLOFT_ITEM_DONE);
 }
 
+static void a_digest_keeps_its_timeout(void) {
+    kvloft_store *store = connect_to_argument(URL);
+    kvloft_digest digest;
+    freeze(server);
+    const double start = now_ms();
+    FAILS(kvloft_digest_file(store, getenv("VALKEY_SERVER"), 100, &digest), TIMEOUT, "100ms");
+    CHECK(now_ms() - start < 4000);
+    thaw(server);
+    OK(kvloft_store_close(store, 0));
+}
+
 static void nothing_waits_behind_a_frozen_server(void) {
     enum { N = 40 };
     kvloft_store *store = connect_to_argument(URL), *stack = stack_over(URL);
@@ -117,6 +128,7 @@ int main(void) {
     a_dropped_connection_is_made_again(store);
     OK(kvloft_store_close(store, 0));
     a_stack_outlives_a_frozen_server(URL, server);
+    a_digest_keeps_its_timeout();
     nothing_waits_behind_a_frozen_server();
     CHECK(warnings > 0);
     return 0;
