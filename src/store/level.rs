@@ -6,7 +6,7 @@
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
     },
     time::{Duration, Instant},
 };
@@ -29,7 +29,7 @@ use crate::{
 };
 
 const FAILURES_TO_OPEN: u32 = 3;
-/// A server that has settled nothing for this long is frozen. A shorter timeout is the caller's haste.
+/// A server that has settled nothing for this long, in one call or several, is frozen. Less is a caller's haste.
 const STALL: Duration = Duration::from_millis(250);
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -55,6 +55,8 @@ pub struct Level {
     /// Copies into this tier share it, and a purge takes it, so that they cannot undo one.
     pub copying: RwLock<()>,
     failures: AtomicU32,
+    /// How long calls have waited in vain since one last got an answer.
+    stalled_micros: AtomicU64,
     is_down: AtomicBool,
     last_failure: Mutex<Option<Error>>,
     is_closed: AtomicBool,
@@ -113,6 +115,7 @@ impl Level {
             backlog: Backlog::default(),
             copying: RwLock::new(()),
             failures: AtomicU32::new(0),
+            stalled_micros: AtomicU64::new(0),
             is_down: AtomicBool::new(false),
             last_failure: Mutex::new(None),
             is_closed: AtomicBool::new(false),
@@ -146,16 +149,18 @@ impl Level {
         self.check_up()?;
         let start = self.local.is_none().then(Instant::now);
         let Err(error) = batch(&*self.tier, items) else {
-            if self.failures.load(Relaxed) != 0 {
-                self.failures.store(0, Relaxed);
-            }
+            self.forget_failures();
             return Ok(());
         };
         let has_failed = match error.kind() {
             ErrorKind::Io => self.failures.fetch_add(1, Relaxed) + 1 >= FAILURES_TO_OPEN,
+            ErrorKind::Timeout if items.iter().all(|item| item.outcome == Outcome::Failed) => {
+                let waited = start.map_or(0, |start| start.elapsed().as_micros() as u64);
+                Duration::from_micros(self.stalled_micros.fetch_add(waited, Relaxed) + waited) >= STALL
+            }
             ErrorKind::Timeout => {
-                start.is_some_and(|start| start.elapsed() >= STALL)
-                    && items.iter().all(|item| item.outcome == Outcome::Failed)
+                self.forget_failures();
+                false
             }
             _ => false,
         };
@@ -163,6 +168,13 @@ impl Level {
             self.trip(&error);
         }
         Err(self.named(error))
+    }
+
+    fn forget_failures(&self) {
+        if self.failures.load(Relaxed) != 0 || self.stalled_micros.load(Relaxed) != 0 {
+            self.failures.store(0, Relaxed);
+            self.stalled_micros.store(0, Relaxed);
+        }
     }
 
     fn trip(self: &Arc<Self>, cause: &Error) {
@@ -194,7 +206,7 @@ impl Level {
             return false;
         }
         tracing::info!("tier {} is up again", self.label);
-        self.failures.store(0, Relaxed);
+        self.forget_failures();
         self.is_down.store(false, Relaxed);
         true
     }

@@ -85,6 +85,15 @@ static void a_digest_keeps_its_timeout(void) {
     OK(kvloft_store_close(store, 0));
 }
 
+static void short_timeouts_open_the_breaker_too(void) {
+    kvloft_store *stack = stack_over(URL);
+    freeze(server);
+    for (int i = 0; i < 8; i++) failed_query(stack, 50);
+    CHECK(tier_stats(stack, 1).is_down);
+    thaw(server);
+    OK(kvloft_store_close(stack, 0));
+}
+
 static void nothing_waits_behind_a_frozen_server(void) {
     enum { N = 40 };
     kvloft_store *store = connect_to_argument(URL), *stack = stack_over(URL);
@@ -129,6 +138,7 @@ int main(void) {
     OK(kvloft_store_close(store, 0));
     a_stack_outlives_a_frozen_server(URL, server);
     a_digest_keeps_its_timeout();
+    short_timeouts_open_the_breaker_too();
     nothing_waits_behind_a_frozen_server();
     CHECK(warnings > 0);
     return 0;
