@@ -136,6 +136,11 @@ impl Level {
         }
     }
 
+    /// For work that may take hours, and is worth a try on a tier that is down. It must answer first.
+    pub fn check_reachable(&self, control: &Control) -> Result<()> {
+        self.check_up().or_else(|_| self.tier.probe(control).map_err(|error| self.named(error)))
+    }
+
     /// Runs a batch on the tier, unless it is down.
     pub fn run(
         self: &Arc<Self>,

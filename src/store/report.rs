@@ -23,7 +23,8 @@ impl Store {
         levels.get(tier).ok_or_else(|| error!(Invalid, "tier is {tier}, and the store has {}", levels.len()))
     }
 
-    fn remote_names(level: &Level, control: &Control) -> Result<Vec<NameBuf>> {
+    fn remote_names(&self, level: &Level, control: &Control) -> Result<Vec<NameBuf>> {
+        level.check_reachable(&control.step(self.0.stack.timeout))?;
         level.tier.names(control).map_err(|error| level.named(error))
     }
 
@@ -46,7 +47,7 @@ impl Store {
         if let Some(local) = &level.local {
             return Ok(local.list().collect());
         }
-        let names = Self::remote_names(level, control)?;
+        let names = self.remote_names(level, control)?;
         let mut items: Vec<_> = names.iter().map(|name| Item::new(name.as_name())).collect();
         level.run(&mut items.iter_mut().collect::<Refs<'_, '_>>(), |tier, items| {
             tier.exists(items, control)
@@ -67,7 +68,7 @@ impl Store {
             return local.verify(control);
         }
         let mut report = Verification::default();
-        for name in Self::remote_names(level, control)? {
+        for name in self.remote_names(level, control)? {
             let mut items = [Item::new(name.as_name())];
             self.0.stack.hold(&mut items, |index, _| index == tier, None, control).1?;
             match items[0].outcome {

@@ -160,6 +160,7 @@ impl Stack {
     /// Slowest first, or a read could bring an object back up. Gives the most that any one tier held.
     pub fn purge(&self, selector: &Selector<'_>, control: &Control) -> Result<u64> {
         let slowest_first = || self.levels.iter().rev();
+        slowest_first().try_for_each(|level| level.check_reachable(&control.step(self.timeout)))?;
         let copying = slowest_first()
             .map(|level| {
                 control.retry(|wait| level.copying.try_write_for(wait)).map_err(|error| level.named(error))

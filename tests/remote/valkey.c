@@ -94,6 +94,17 @@ static void short_timeouts_open_the_breaker_too(void) {
     OK(kvloft_store_close(stack, 0));
 }
 
+static void a_patient_purge_does_not_wait_for_a_tier_that_is_down(void) {
+    kvloft_store *store;
+    OK(kvloft_store_connect(URL, &(kvloft_store_options){.struct_size = sizeof(kvloft_store_options), .timeout_ms = 300}, &store));
+    freeze(server);
+    CHECK(failed_query(store, 300) == KVLOFT_ERROR_TIMEOUT && stats_of(store).is_down);
+    kvloft_purge_request purge = {.struct_size = sizeof purge, .prefix = "", .timeout_ms = 30000};
+    FAILS(kvloft_store_purge(store, &purge, NULL), TIMEOUT, "7001: the timeout of 300ms");
+    thaw(server);
+    OK(kvloft_store_close(store, 0));
+}
+
 static void nothing_waits_behind_a_frozen_server(void) {
     enum { N = 40 };
     kvloft_store *store = connect_to_argument(URL), *stack = stack_over(URL);
@@ -139,6 +150,7 @@ int main(void) {
     a_stack_outlives_a_frozen_server(URL, server);
     a_digest_keeps_its_timeout();
     short_timeouts_open_the_breaker_too();
+    a_patient_purge_does_not_wait_for_a_tier_that_is_down();
     nothing_waits_behind_a_frozen_server();
     CHECK(warnings > 0);
     return 0;
