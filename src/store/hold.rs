@@ -141,6 +141,10 @@ impl Stack {
             items.iter_mut().map(|item| &mut **item).filter(|item| item.outcome == Outcome::Done).collect();
         there.iter_mut().for_each(|item| item.outcome = Outcome::Failed);
         let mut home = home.and_then(|index| Some((index, self.levels[index].local.as_ref()?)));
+        // A purge comes to a slower home before it comes to the source, so it could miss a reservation.
+        let copying =
+            home.filter(|&(index, _)| index > source).map(|(index, _)| self.levels[index].copying.try_read());
+        home.take_if(|_| matches!(copying, Some(None)));
         for round in chunks(&mut there, PULL_ITEMS, PULL_BYTES, |item| item.size) {
             let mut landings = round.iter().map(|item| land(item, &mut home)).collect::<Result<Vec<_>>>()?;
             let reads = round.iter().zip(&mut landings).map(|(item, landing)| match landing {

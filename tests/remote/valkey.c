@@ -1,6 +1,8 @@
 // A real valkey-server that is killed, frozen, filled and tampered with. SIGPIPE keeps its default action.
 #include "servers.h"
 
+#include <pthread.h>
+
 #define URL "redis://:s3cr%40t@127.0.0.1:7001"
 
 static pid_t server;
@@ -72,6 +74,24 @@ static void a_full_server_has_no_room(kvloft_store *store) {
 static void a_dropped_connection_is_made_again(kvloft_store *store) {
     command("CLIENT KILL TYPE normal");
     CHECK(put_seeded(store, "large", 8 * MIB, 1) == KVLOFT_ITEM_DONE);
+}
+
+static void *purge_all(void *store) { return purge_prefix(store, ""), NULL; }
+
+static void a_pull_into_a_slower_tier_does_not_undo_a_purge(kvloft_store *remote) {
+    char url[4096];
+    snprintf(url, sizeof url, "%s;file://%s/slower?size=1M", URL, getenv("SCRATCH"));
+    kvloft_store *stack = connect_to_argument(url);
+    kvloft_item item = item_of("pulled", NULL, 0);
+    kvloft_borrow *borrow;
+    pthread_t purger;
+    CHECK(can_put(remote, "pulled"));
+    // The purge gets through the directory, and waits for the server, which still answers reads.
+    command("CLIENT PAUSE 500 WRITE");
+    CHECK(pthread_create(&purger, NULL, purge_all, stack) == 0 && usleep(100000) == 0);
+    OK(kvloft_store_borrow(stack, &item, sizeof item, 0, &borrow));
+    CHECK(pthread_join(purger, NULL) == 0 && !exists(stack, "pulled"));
+    OK(kvloft_borrow_release(borrow) | kvloft_store_close(stack, 0));
 }
 
 static void a_digest_keeps_its_timeout(void) {
@@ -146,6 +166,7 @@ int main(void) {
     tampering_is_found(store);
     a_full_server_has_no_room(store);
     a_dropped_connection_is_made_again(store);
+    a_pull_into_a_slower_tier_does_not_undo_a_purge(store);
     OK(kvloft_store_close(store, 0));
     a_stack_outlives_a_frozen_server(URL, server);
     a_digest_keeps_its_timeout();
