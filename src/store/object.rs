@@ -39,7 +39,12 @@ impl Pinned {
         if let (Some(borrow), Held::Local { level: level @ 1.., pinned }) = (&borrow, &self.held)
             && pinned.is_live()
         {
-            self.store.0.stack.promote(*level, &mut [&mut borrow.as_source(self.label.item())], self.epoch);
+            self.store.0.stack.promote(
+                *level,
+                &mut [&mut borrow.as_source(self.label.item())],
+                self.epoch,
+                control,
+            );
         }
         Ok(borrow)
     }

@@ -119,7 +119,7 @@ impl Stack {
                     .filter(|item| item.outcome == Outcome::Done)
                     .collect();
                 hits.iter().for_each(|item| self.refresh_below(index, item.name));
-                self.promote(index, &mut hits, epoch);
+                self.promote(index, &mut hits, epoch, control);
             }
             result
         })
@@ -131,15 +131,22 @@ impl Stack {
 
     /// Copies what was read from a level to the faster ones: at once to a first that is local, and behind
     /// to the rest. It only saves time, so a failure is passed over.
-    pub fn promote(self: &Arc<Self>, source: usize, hits: &mut Items<'_, '_>, epoch: Epoch) {
+    pub fn promote(
+        self: &Arc<Self>,
+        source: usize,
+        hits: &mut Items<'_, '_>,
+        epoch: Epoch,
+        control: &Control,
+    ) {
         let first = &self.levels[0];
         if source > 0
-            && first.local.is_some()
+            && !hits.is_empty()
+            && first.local.as_ref().is_some_and(|local| local.can_write(&control.step(PROMOTE_PATIENCE)))
             && let Some(_copying) = first.copying.try_read()
             && self.epoch().0 == epoch.0
         {
             let bytes: u64 = hits.iter().map(|item| item.size).sum();
-            let control = Control::new(PROMOTE_PATIENCE + Duration::from_micros(bytes >> 7));
+            let control = control.step(PROMOTE_PATIENCE + Duration::from_micros(bytes >> 7));
             let _ = first.run(hits, |tier, items| tier.put(items, &control));
             hits.iter_mut().for_each(|item| item.outcome = Outcome::Done);
         }

@@ -1,6 +1,7 @@
 // A real valkey-server that is killed, frozen, filled and tampered with. SIGPIPE keeps its default action.
 #include "servers.h"
 
+#include <fcntl.h>
 #include <pthread.h>
 
 #define URL "redis://:s3cr%40t@127.0.0.1:7001"
@@ -156,6 +157,34 @@ static void nothing_waits_behind_a_frozen_server(void) {
     free(bytes);
 }
 
+static void a_read_does_not_wait_to_promote(void) {
+    const size_t size = 128 * MIB;
+    const char *memory = getenv("SCRATCH");
+    char text[8192];
+    kvloft_store *slow = connect_to(memory, "below?size=140M");
+    snprintf(text, sizeof text, "above?size=140M;%s/below", memory);
+    kvloft_store *stack = connect_to(memory, text);
+    kvloft_item item = item_of("a", filled(size, 1), size);
+    OK(kvloft_store_batch_put(slow, &item, 1, sizeof item, 0, NULL));
+
+    // As a frozen writer leaves it: a token in the lock word, and a lock on that token's byte.
+    snprintf(text, sizeof text, "%s/above/kvloft.table", memory);
+    const int table = open(text, O_RDWR);
+    const uint32_t token = 1;
+    struct flock byte = {.l_type = F_WRLCK, .l_start = 1024 + token, .l_len = 1};
+    CHECK(fcntl(table, F_OFD_SETLK, &byte) == 0 && write(table, &token, sizeof token) == sizeof token);
+    // To wait as long as the copy may take would be a second each time.
+    double best = 1e9;
+    for (int i = 0; i < 5 && best > 900; i++) {
+        const double start = now_ms();
+        OK(kvloft_store_batch_get(stack, &item, 1, sizeof item, 0, NULL));
+        best = now_ms() - start;
+    }
+    CHECK(best <= 900 && item.outcome == KVLOFT_ITEM_DONE && stats_of(stack).objects == 0);
+    OK(close(table) | kvloft_store_close(stack, 0) | kvloft_store_close(slow, 0));
+    free(item.data);
+}
+
 int main(void) {
     static int warnings;
     OK(kvloft_set_log(refuse_a_password, &warnings, KVLOFT_LOG_DEBUG));
@@ -173,6 +202,7 @@ int main(void) {
     short_timeouts_open_the_breaker_too();
     a_patient_purge_does_not_wait_for_a_tier_that_is_down();
     nothing_waits_behind_a_frozen_server();
+    a_read_does_not_wait_to_promote();
     CHECK(warnings > 0);
     return 0;
 }

@@ -148,6 +148,11 @@ impl Local {
         result.map_err(|Corrupt| error!(Damaged, "something keeps overwriting the store's table"))
     }
 
+    /// Whether the writers' lock can be had in time.
+    pub fn can_write(&self, control: &Control) -> bool {
+        Lock::acquire(&self.table, &self.slot, &self.turns, control).is_ok()
+    }
+
     /// Cleans up if the lock can be had at once. False if it could not.
     fn tidy(&self, change: impl FnMut(&mut Writer<'_>) -> Sound<()>) -> bool {
         self.write(&Control::new(TIDY_TIMEOUT), change).is_ok()
