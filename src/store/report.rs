@@ -65,7 +65,7 @@ impl Store {
     pub fn verify(&self, tier: usize, control: &Control) -> Result<Verification> {
         let level = self.level(tier)?;
         if let Some(local) = &level.local {
-            return local.verify(control);
+            return local.verify(self.0.stack.timeout, control);
         }
         let mut report = Verification::default();
         for name in self.remote_names(level, control)? {

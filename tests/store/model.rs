@@ -169,3 +169,21 @@ fn no_commit_outruns_a_purge() {
         assert_eq!(tested.stats().objects, 0, "round {round}");
     }
 }
+
+#[test]
+#[allow(unsafe_code)]
+fn a_patient_verify_does_not_wait_for_a_frozen_writer() {
+    use std::{io::Write, os::fd::AsRawFd, time::Duration};
+
+    let [memory, _] = directories();
+    let options = StoreOptions { timeout: Duration::from_millis(50), ..StoreOptions::default() };
+    let store = Store::connect(format!("{}?size=1M", memory.path().display()), options).unwrap();
+    // As a frozen writer leaves it: a token in the lock word, and a lock on that token's byte.
+    let mut table = std::fs::File::options().write(true).open(memory.path().join("kvloft.table")).unwrap();
+    let byte = libc::flock { l_type: libc::F_WRLCK as _, l_whence: 0, l_start: 1024 + 1, l_len: 1, l_pid: 0 };
+    // SAFETY: the call only reads the struct.
+    assert_eq!(unsafe { libc::fcntl(table.as_raw_fd(), libc::F_OFD_SETLK, &byte) }, 0);
+    table.write_all(&1u32.to_ne_bytes()).unwrap();
+    let error = store.verify(0, &store.control(Some(Duration::from_secs(30)))).unwrap_err();
+    assert!(error.to_string().contains("holds its lock, and the timeout of 50ms"), "{error}");
+}

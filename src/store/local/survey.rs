@@ -1,6 +1,9 @@
 //! Calls that look at every entry: list, stats, verify and purge.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use super::{
     Local,
@@ -114,9 +117,10 @@ impl Local {
         Ok(stats)
     }
 
-    pub fn verify(self: &Arc<Self>, control: &Control) -> Result<Verification> {
+    /// `patience` is how long it waits for the lock.
+    pub fn verify(self: &Arc<Self>, patience: Duration, control: &Control) -> Result<Verification> {
         self.table.add_chore(Chore::Rebuild);
-        self.write(control, |_| Ok(()))?;
+        self.write(&control.step(patience), |_| Ok(()))?;
         let mut report = Verification::default();
         for (id, entry) in self.table.used_entries() {
             let Some(found) = self.survey(id, entry).filter(|found| found.state.is(Phase::Live)) else {
