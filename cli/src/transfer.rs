@@ -3,7 +3,8 @@
 use std::{
     ffi::OsString,
     fs::File,
-    io::{self, Read, Write},
+    io::{self, Read, Seek, Write},
+    os::fd::AsFd,
     path::PathBuf,
 };
 
@@ -32,16 +33,22 @@ pub struct Put {
 impl Put {
     pub fn run(self) -> Result<Verdict> {
         let mut item = Item::new(Name::new(self.name.as_encoded_bytes())?);
-        let path = if self.file.as_os_str() == "-" { "/dev/stdin".as_ref() } else { self.file.as_path() };
         let unreadable = || format!("cannot read {:?}", self.file);
-        let mut file = File::open(path).with_context(unreadable)?;
+        // /dev/stdin cannot be opened when it is a socket, as Node.js and systemd make it.
+        let is_stdin = self.file.as_os_str() == "-";
+        let file = if is_stdin {
+            io::stdin().as_fd().try_clone_to_owned().map(File::from)
+        } else {
+            File::open(&self.file)
+        };
+        let mut file = file.with_context(unreadable)?;
         let about = file.metadata().with_context(unreadable)?;
         ensure!(!about.is_dir(), "{:?} is a directory", self.file);
         let store = self.target.connect(true)?;
 
         let (mut contents, capacity) = (Vec::new(), store.capacity().unwrap_or(MAX_STREAMED_BYTES));
         // Files in /proc and /sys claim a size of at most a page, whatever they hold.
-        if about.is_file() && about.len() > 1 << 16 {
+        if about.is_file() && about.len() > 1 << 16 && file.stream_position().is_ok_and(|at| at == 0) {
             item.size = about.len();
             self.put_in_place(&store, &mut item, &mut file)?;
         } else {

@@ -2,7 +2,12 @@
 
 use std::{
     fs,
-    os::unix::fs::FileExt,
+    io::Write,
+    net::Shutdown,
+    os::{
+        fd::OwnedFd,
+        unix::{fs::FileExt, net::UnixStream},
+    },
     process::{Command, Output},
 };
 
@@ -70,6 +75,17 @@ fn objects_go_in_and_come_out() {
 
     shell.run(0, &["put", "?size=1M", "name", "small é"]);
     assert_eq!(shell.run(0, &["get", "kvloft", "name"]).stdout, small);
+}
+
+#[test]
+fn stdin_may_be_a_socket() {
+    let (shell, (mut ours, theirs)) = (Shell::new(), UnixStream::pair().unwrap());
+    ours.write_all(b"bytes").unwrap();
+    ours.shutdown(Shutdown::Write).unwrap();
+    let mut put = Command::new(env!("CARGO_BIN_EXE_kvloft"));
+    put.args(["put", "kv?size=1M", "name", "-"]).current_dir(&shell.0).stdin(OwnedFd::from(theirs));
+    assert!(put.status().unwrap().success());
+    assert_eq!(shell.run(0, &["get", "kv", "name"]).stdout, b"bytes");
 }
 
 #[test]
