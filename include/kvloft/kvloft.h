@@ -963,6 +963,7 @@ kvloft_status kvloft_store_batch_get(const struct kvloft_store *store,
                                      struct kvloft_op **out_op);
 
 // Stores objects in order, evicting to make room. A put never replaces: the first writer of a name wins.
+// A stack does not ask its servers first, so give a name the same bytes every time.
 // The status is an error only if some item's outcome is `KVLOFT_ITEM_FAILED`.
 //
 // Threads: any. Borrows the items and their memory until it returns, or until `*out_op` has retired.
@@ -1005,7 +1006,7 @@ kvloft_status kvloft_store_register(const struct kvloft_store *store,
 kvloft_status kvloft_store_unregister(const struct kvloft_store *store, uint64_t region);
 
 // Sets aside `item->size` bytes for the item, to be written in place. `*out_reservation` is NULL when there
-// is nothing to write: the outcome is then done (the name is there already) or no room.
+// is nothing to write: the outcome is then done (the name is there already), no room or write limit.
 //
 // Threads: any. Keeps no pointer. End the reservation with `kvloft_reservation_commit` or `_abort`.
 kvloft_status kvloft_store_reserve(const struct kvloft_store *store,

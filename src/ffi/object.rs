@@ -56,7 +56,7 @@ unsafe fn open_item<H: Handle>(
 }
 
 /// Sets aside `item->size` bytes for the item, to be written in place. `*out_reservation` is NULL when there
-/// is nothing to write: the outcome is then done (the name is there already) or no room.
+/// is nothing to write: the outcome is then done (the name is there already), no room or write limit.
 ///
 /// Threads: any. Keeps no pointer. End the reservation with `kvloft_reservation_commit` or `_abort`.
 #[unsafe(no_mangle)]

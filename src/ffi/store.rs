@@ -189,6 +189,7 @@ pub unsafe extern "C" fn kvloft_store_batch_get(
 }
 
 /// Stores objects in order, evicting to make room. A put never replaces: the first writer of a name wins.
+/// A stack does not ask its servers first, so give a name the same bytes every time.
 /// The status is an error only if some item's outcome is `KVLOFT_ITEM_FAILED`.
 ///
 /// Threads: any. Borrows the items and their memory until it returns, or until `*out_op` has retired.

@@ -57,7 +57,7 @@ public:
         check(kvloft_reservation_bytes(reservation_.get(), &data, &size));
         return {static_cast<uint8_t *>(data), size};
     }
-    // False if a purge took the name meanwhile.
+    // False if a purge took the name meanwhile, or a server had no room.
     bool commit(Timeout timeout = {}) {
         uint32_t outcome;
         check(kvloft_reservation_commit(reservation_.release(), timeout.ms(), &outcome));
@@ -171,7 +171,7 @@ public:
         return digest;
     }
 
-    // Unlike the destructor, this throws if operations still use their memory.
+    // Unlike the destructor, this throws if operations still use their memory, or writes have not finished.
     void close(Timeout timeout = {}) { check(kvloft_store_close(store_.release(), timeout.ms())); }
     kvloft_store *handle() const noexcept { return store_.get(); }
 
