@@ -8,7 +8,7 @@ use super::{
     Item, Metadata, Outcome,
     level::Level,
     local::{self, Local},
-    stack::{Refs, Stack},
+    stack::{Refs, Stack, patience},
     tier::{Items, chunks},
 };
 use crate::{Result, memory::Source, op::Control, sys::map::Buffer};
@@ -16,8 +16,6 @@ use crate::{Result, memory::Source, op::Control, sys::map::Buffer};
 /// A chain is pulled this much at a time, so that a deadline finds a prefix complete.
 const PULL_BYTES: u64 = 16 << 20;
 const PULL_ITEMS: usize = 512;
-/// How long a pull waits for a directory's lock, before it takes private memory.
-const RESERVE_PATIENCE: std::time::Duration = std::time::Duration::from_millis(20);
 
 /// A verified copy of a remote object.
 pub struct Private {
@@ -173,8 +171,8 @@ impl Stack {
                     }
                     Landing::Reserved { room, level, local } => {
                         item.outcome = Outcome::Failed;
-                        // The bytes are here, so the caller's deadline no longer applies.
-                        room.commit(&Control::new(self.timeout))?;
+                        // The bytes are here, so they are kept even just past the caller's deadline.
+                        room.commit(&Control::new(10 * patience(item.size)))?;
                         if let Some(pinned) = local.pin(item) {
                             keep(item, Held::Local { level, pinned });
                         }
@@ -193,7 +191,7 @@ fn land<'s>(item: &Item<'_>, home: &mut Option<(usize, &'s Arc<Local>)>) -> Resu
     let Item { parent, group, priority, metadata, size, .. } = *item;
     let mut wanted = Item { parent, group, priority, metadata, size, ..Item::new(item.name) };
     if let Some((level, local)) = *home {
-        match local.reserve(&mut wanted, &Control::new(RESERVE_PATIENCE)) {
+        match local.reserve(&mut wanted, &Control::new(patience(0))) {
             Ok(Some(room)) => return Ok(Landing::Reserved { room: Box::new(room), level, local }),
             Ok(None) => {}
             Err(_) => *home = None,

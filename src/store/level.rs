@@ -29,7 +29,7 @@ use crate::{
 };
 
 const FAILURES_TO_OPEN: u32 = 3;
-/// A server that has settled nothing for this long, in one call or several, is frozen. Less is a caller's haste.
+/// A server that has settled nothing for this long, in one call or several, is frozen.
 const STALL: Duration = Duration::from_millis(250);
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -52,8 +52,8 @@ pub struct Level {
     pub tier: Box<dyn Tier>,
     pub local: Option<Arc<Local>>,
     pub backlog: Backlog,
-    /// Copies into this tier share it, and a purge takes it, so that they cannot undo one.
-    pub copying: RwLock<()>,
+    /// Copies into this tier share it, and a removal takes it, so that they cannot undo one.
+    pub copying: Arc<RwLock<()>>,
     failures: AtomicU32,
     /// How long calls have waited in vain since one last got an answer.
     stalled_micros: AtomicU64,
@@ -113,7 +113,7 @@ impl Level {
             tier,
             local,
             backlog: Backlog::default(),
-            copying: RwLock::new(()),
+            copying: Arc::default(),
             failures: AtomicU32::new(0),
             stalled_micros: AtomicU64::new(0),
             is_down: AtomicBool::new(false),

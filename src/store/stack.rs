@@ -24,8 +24,12 @@ use crate::{
     op::Control,
 };
 
-/// How long a read waits for a faster tier's lock, beside the time to copy.
-const PROMOTE_PATIENCE: Duration = Duration::from_millis(20);
+/// How long a read waits for a directory's lock to leave a copy there, beside the time to copy.
+const PATIENCE: Duration = Duration::from_millis(20);
+
+pub fn patience(bytes: u64) -> Duration {
+    PATIENCE + Duration::from_micros(bytes >> 7)
+}
 
 pub type Refs<'b, 'a> = SmallVec<[&'b mut Item<'a>; 4]>;
 
@@ -33,8 +37,8 @@ pub struct Stack {
     pub levels: Vec<Arc<Level>>,
     pub copier: Arc<Copier>,
     pub timeout: Duration,
-    /// Rises as each purge ends. What was read before then is not promoted.
-    purges: AtomicU64,
+    /// Rises as each purge, reject or eviction ends. What was read before then is not promoted.
+    removals: AtomicU64,
 }
 
 /// A moment before a read.
@@ -58,7 +62,7 @@ impl Stack {
     pub fn connect(urls: &[TierUrl], options: &StoreOptions) -> Result<Arc<Self>> {
         let copier = Arc::new(Copier::new(options.copy_threads));
         let mut stack =
-            Self { levels: Vec::new(), copier, timeout: options.timeout, purges: AtomicU64::new(0) };
+            Self { levels: Vec::new(), copier, timeout: options.timeout, removals: AtomicU64::new(0) };
         let connected = urls.iter().enumerate().try_for_each(|(index, url)| {
             let level = Level::connect(url, options, &stack.copier, index + 1 == urls.len())?;
             let is_new = urls[..index].iter().all(|other| other != url);
@@ -73,7 +77,7 @@ impl Stack {
     }
 
     pub fn epoch(&self) -> Epoch {
-        Epoch(self.purges.load(SeqCst))
+        Epoch(self.removals.load(SeqCst))
     }
 
     /// Offers the items to each level in turn, until each is settled. It is an error only if some item is
@@ -141,12 +145,12 @@ impl Stack {
         let first = &self.levels[0];
         if source > 0
             && !hits.is_empty()
-            && first.local.as_ref().is_some_and(|local| local.can_write(&control.step(PROMOTE_PATIENCE)))
+            && first.local.as_ref().is_some_and(|local| local.can_write(&control.step(PATIENCE)))
             && let Some(_copying) = first.copying.try_read()
             && self.epoch().0 == epoch.0
         {
             let bytes: u64 = hits.iter().map(|item| item.size).sum();
-            let control = control.step(PROMOTE_PATIENCE + Duration::from_micros(bytes >> 7));
+            let control = control.step(patience(bytes));
             let _ = first.run(hits, |tier, items| tier.put(items, &control));
             hits.iter_mut().for_each(|item| item.outcome = Outcome::Done);
         }
@@ -175,36 +179,43 @@ impl Stack {
         })
     }
 
+    /// Runs `remove` while nothing is copied between tiers, and keeps what was read before from being promoted.
+    fn without_copies<T>(&self, control: &Control, remove: impl FnOnce() -> Result<T>) -> Result<T> {
+        let stop = |level: &'_ Arc<Level>| {
+            control.retry(|wait| level.copying.try_write_arc_for(wait)).map_err(|error| level.named(error))
+        };
+        let _stopped = self.levels.iter().rev().map(stop).collect::<Result<SmallVec<[_; 4]>>>()?;
+        let result = remove();
+        self.removals.fetch_add(1, SeqCst);
+        result
+    }
+
     /// Slowest first, or a read could bring an object back up. Gives the most that any one tier held.
     pub fn purge(&self, selector: &Selector<'_>, control: &Control) -> Result<u64> {
         let slowest_first = || self.levels.iter().rev();
         slowest_first().try_for_each(|level| level.check_reachable(&control.step(self.timeout)))?;
-        let copying = slowest_first()
-            .map(|level| {
-                control.retry(|wait| level.copying.try_write_for(wait)).map_err(|error| level.named(error))
-            })
-            .collect::<Result<Vec<_>>>()?;
-        let count = slowest_first().try_fold(0, |most, level| {
-            level
-                .tier
-                .purge(selector, control)
-                .map(|count| count.max(most))
-                .map_err(|error| level.named(error))
-        });
-        self.purges.fetch_add(1, SeqCst);
-        drop(copying);
-        count
+        let purge =
+            |level: &Arc<Level>| level.tier.purge(selector, control).map_err(|error| level.named(error));
+        self.without_copies(control, || {
+            slowest_first().try_fold(0, |most, level| Ok(purge(level)?.max(most)))
+        })
     }
 
     /// Removes an object from every tier that can be reached, whoever is using it.
     pub fn remove(&self, name: Name<'_>, control: &Control) -> Result<()> {
         let remove =
             |level: &Arc<Level>| level.run(&mut [&mut Item::new(name)], |tier, _| tier.remove(name, control));
-        self.levels.iter().rev().map(remove).fold(Ok(()), Result::and)
+        let remove_all = || self.levels.iter().rev().map(remove).fold(Ok(()), Result::and);
+        // A copy that is stuck on one tier must not keep the object in the others.
+        self.without_copies(control, remove_all).or_else(|_| remove_all())
     }
 
     /// It stops at the first tier in which the object is pinned.
     pub fn evict(&self, name: Name<'_>, control: &Control) -> Result<Eviction> {
+        self.without_copies(control, || self.evict_in_turn(name, control))
+    }
+
+    fn evict_in_turn(&self, name: Name<'_>, control: &Control) -> Result<Eviction> {
         let mut first = Eviction::Missing;
         for level in &self.levels {
             let (mut item, mut eviction) = (Item::new(name), Eviction::Missing);

@@ -74,6 +74,8 @@ impl Api {
     }
 }
 
+pub const SETUP_HINT: &str = "check the options host, metadata, protocol and device, and Mooncake's log";
+
 pub struct Setup<'a> {
     pub host: &'a CStr,
     pub metadata: &'a CStr,
@@ -132,8 +134,7 @@ impl Client {
             };
             (Self { api, handle }, code)
         };
-        let hint = "check the options host, metadata, protocol and device, and Mooncake's log";
-        if code == 0 { Ok(client) } else { Err(error!(Io, "Mooncake's setup gave {code}; {hint}")) }
+        if code == 0 { Ok(client) } else { Err(error!(Io, "Mooncake's setup gave {code}; {SETUP_HINT}")) }
     }
 
     /// Safety: the memory stays mapped until it is unregistered or the client is dropped.

@@ -24,3 +24,14 @@ pub fn send(stream: &TcpStream, pieces: &[io::IoSlice<'_>]) -> io::Result<usize>
     let pieces = &pieces[..pieces.len().min(IOV_MAX)];
     Ok(sendmsg(stream, pieces, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL)?)
 }
+
+/// Ends our sending. Reads then fail if the peer's host goes away, which would otherwise never show.
+#[cfg(feature = "valkey")]
+pub fn hang_up(stream: &TcpStream) -> io::Result<()> {
+    use rustix::net::sockopt;
+    const PROBE_EVERY: Duration = Duration::from_secs(2);
+    sockopt::set_tcp_keepidle(stream, PROBE_EVERY)?;
+    sockopt::set_tcp_keepintvl(stream, PROBE_EVERY)?;
+    sockopt::set_socket_keepalive(stream, true)?;
+    stream.shutdown(std::net::Shutdown::Write)
+}

@@ -68,6 +68,9 @@ static void libraries_tenants_and_signals(void) {
     CHECK(pthread_sigmask(SIG_BLOCK, NULL, &mask) == 0 && sigisemptyset(&mask) && raise(SIGTERM) == 0 && was_signalled);
     OK(connect_with(getenv("MOONCAKE_LIBRARY"), "&tenant=default", &other));
     CHECK(can_put(other, "tenant's") && exists(store, "tenant's"));
+    OK(kvloft_store_close(other, 0) | connect_with(getenv("MOONCAKE_LIBRARY"), "&tenant=a", &other));
+    CHECK(!exists(other, "tenant's") && can_put(other, "a's") && !exists(store, "a's"));
+    CHECK(purge_prefix(other, "") == 1 && exists(store, "tenant's"));
 
     CHECK(put_seeded(store, "name", MIB, 1) == KVLOFT_ITEM_DONE);
     setenv("STOCK_GET_CODE", "-12345", 1);
@@ -147,6 +150,13 @@ static void a_put_in_progress(kvloft_store *store) {
     OK(kvloft_store_batch_put(writer, &item, 1, sizeof item, 60000, &op));
     EVENTUALLY(bare.get(bare.client, "kvloft1/p/slow", &byte, 1) == -703);
     CHECK(!exists(store, "slow") && get_seeded(store, "slow", MIB, 1) == KVLOFT_ITEM_MISSING);
+
+    // More abandoned puts than there are threads for them.
+    for (int i = 0; i < 12; i++) {
+        kvloft_item stuck = item_of((char[]){'a' + i, 0}, "1", 1);
+        FAILS(kvloft_store_batch_put(writer, &stuck, 1, sizeof stuck, 5, NULL), TIMEOUT, "mooncake://");
+        CHECK(!exists(writer, "slow"));
+    }
 
     // A forced remove would pass over the put, so the writer's purge must not claim success.
     OK(kvloft_op_cancel(op));

@@ -68,6 +68,7 @@ static void a_full_server_has_no_room(kvloft_store *store) {
         CHECK(i < 10);
     }
     CHECK(outcome == KVLOFT_ITEM_NO_ROOM && !stats_of(store).is_down && get_seeded(store, "fill/0", MIB, 0) == KVLOFT_ITEM_DONE);
+    CHECK(put_seeded(store, "fill/0", MIB, 0) == KVLOFT_ITEM_DONE);
     command("CONFIG SET maxmemory 0");
     purge_prefix(store, "");
 }
@@ -93,6 +94,22 @@ static void a_pull_into_a_slower_tier_does_not_undo_a_purge(kvloft_store *remote
     OK(kvloft_store_borrow(stack, &item, sizeof item, 0, &borrow));
     CHECK(pthread_join(purger, NULL) == 0 && !exists(stack, "pulled"));
     OK(kvloft_borrow_release(borrow) | kvloft_store_close(stack, 0));
+}
+
+static void a_put_that_timed_out_does_not_undo_a_purge(void) {
+    // With no password to send first, the purge overtakes the rest of the put.
+    command("CONFIG SET requirepass \"\"");
+    kvloft_store *store = connect_to_argument("redis://127.0.0.1:7001");
+    kvloft_item item = item_of("late", filled(MIB, 1), MIB);
+    pthread_t purger;
+    freeze(server);
+    FAILS(kvloft_store_batch_put(store, &item, 1, sizeof item, 100, NULL), TIMEOUT, "redis://");
+    CHECK(pthread_create(&purger, NULL, purge_all, store) == 0 && usleep(100000) == 0);
+    thaw(server);
+    CHECK(pthread_join(purger, NULL) == 0 && usleep(200000) == 0 && purge_prefix(store, "late") == 0);
+    OK(kvloft_store_close(store, 0));
+    command("CONFIG SET requirepass s3cr@t");
+    free(item.data);
 }
 
 static void a_digest_keeps_its_timeout(void) {
@@ -196,6 +213,7 @@ int main(void) {
     a_full_server_has_no_room(store);
     a_dropped_connection_is_made_again(store);
     a_pull_into_a_slower_tier_does_not_undo_a_purge(store);
+    a_put_that_timed_out_does_not_undo_a_purge();
     OK(kvloft_store_close(store, 0));
     a_stack_outlives_a_frozen_server(URL, server);
     a_digest_keeps_its_timeout();

@@ -20,7 +20,7 @@ use super::code;
 use crate::{
     Error, Result,
     error::{ensure, error},
-    op::{Control, Loan, Pending, Workers},
+    op::{Control, Lane, Loan, Pending, Workers},
     store::url::MooncakeUrl,
     sys::{
         self,
@@ -130,6 +130,8 @@ pub struct Link {
     url: MooncakeUrl,
     api: Api,
     calls: Workers,
+    /// Puts that are stuck on a dead segment must leave threads for the rest.
+    puts: Workers,
     current: Mutex<Option<Arc<Connection>>>,
     connecting: Mutex<()>,
     is_closed: AtomicBool,
@@ -153,6 +155,7 @@ impl Link {
             url: url.clone(),
             api,
             calls,
+            puts: Workers::new("kvloft-mooncake", THREADS),
             current: Mutex::new(None),
             connecting: Mutex::new(()),
             is_closed: AtomicBool::new(false),
@@ -201,13 +204,18 @@ impl Link {
         check_open().map(|()| current.insert(connection).clone())
     }
 
+    pub fn is_connected(&self) -> bool {
+        self.current.lock().is_some()
+    }
+
     /// Runs `call` on one of the link's threads, which connects first if it must.
     pub fn call<T: Send + 'static>(
         self: &Arc<Self>,
+        lane: Lane,
         call: impl FnOnce(&Self, &Arc<Connection>) -> T + Send + 'static,
     ) -> Result<Pending<Result<T>>> {
-        let link = self.clone();
-        self.calls.call(move || link.connection().map(|connection| call(&link, &connection)))
+        let (link, workers) = (self.clone(), if lane == Lane::Write { &self.puts } else { &self.calls });
+        workers.call(move || link.connection().map(|connection| call(&link, &connection)))
     }
 
     /// Reads or writes values, and gives their codes. The transfers lie within `memory`.

@@ -11,7 +11,7 @@ use std::{ops::Range, sync::Arc, time::Duration};
 use parking_lot::RwLock;
 
 use self::{
-    keys::{Keys, Part, Presence, SPLIT_FROM_BYTES},
+    keys::{Keys, Keyspace, Part, Presence, SPLIT_FROM_BYTES},
     link::{Connection, Link, Memory, Slab, addresses},
     round::{Call, Plan, Spot, in_rounds, weight},
 };
@@ -23,11 +23,11 @@ use super::{
     url::MooncakeUrl,
 };
 use crate::{
-    Result,
+    ErrorKind, Result,
     key::{Name, Selector},
     memory::Copier,
-    op::Control,
-    sys::mooncake::Transfer,
+    op::{Control, Lane},
+    sys::mooncake::{SETUP_HINT, Transfer},
 };
 
 /// A full segment evicts in the background, so a put that found no room is tried again after these pauses.
@@ -36,6 +36,7 @@ const ROOM_PAUSES: [Duration; 3] =
 
 pub struct Mooncake {
     link: Arc<Link>,
+    keyspace: Keyspace,
     copier: Arc<Copier>,
     may_work_in_place: bool,
     /// A purge waits here for puts that their callers have given up on, since it would not see them.
@@ -116,7 +117,13 @@ impl Mooncake {
         may_work_in_place: bool,
         control: &Control,
     ) -> Result<Self> {
-        Ok(Self { link: Link::load(url, control)?, copier, may_work_in_place, putting: Arc::default() })
+        Ok(Self {
+            link: Link::load(url, control)?,
+            keyspace: Keyspace::of(url.tenant.as_deref()),
+            copier,
+            may_work_in_place,
+            putting: Arc::default(),
+        })
     }
 
     fn plan(&self, items: &Items<'_, '_>, control: &Control) -> Plan {
@@ -129,7 +136,7 @@ impl Mooncake {
     fn locate(&self, items: &mut Items<'_, '_>, control: &Control) -> Result<Vec<Part>> {
         let mut parts = Vec::new();
         let ask = |round: &mut Items<'_, '_>| {
-            let names: Vec<_> = round.iter().map(|item| keys::keys(item.name)).collect();
+            let names: Vec<_> = round.iter().map(|item| self.keyspace.keys(item.name)).collect();
             let call: Call<_> = Box::new(move |_, connection| Presence::ask(connection, &names));
             Ok(((), call))
         };
@@ -141,7 +148,7 @@ impl Mooncake {
             }
             Ok(())
         };
-        in_rounds(&self.link, items, control, |_| 0, ask, note)?;
+        in_rounds(&self.link, Lane::Read, items, control, |_| 0, ask, note)?;
         Ok(parts)
     }
 
@@ -168,7 +175,10 @@ impl Mooncake {
             round.iter().for_each(|_| plan.stage(room));
             self.prepare_read(plan, |index, spot, slab| {
                 let value = spot.header().start..spot.header().end + room as usize;
-                vec![Transfer { key: keys::key(part, round[index].name), memory: addresses(&slab[value]) }]
+                vec![Transfer {
+                    key: self.keyspace.key(part, round[index].name),
+                    memory: addresses(&slab[value]),
+                }]
             })
         };
         let finish = |round: &mut Items<'_, '_>, read: Read, codes: Codes| {
@@ -189,7 +199,7 @@ impl Mooncake {
             }
             Ok(())
         };
-        in_rounds(&self.link, items, control, |_| room + 1, prepare, finish)
+        in_rounds(&self.link, Lane::Read, items, control, |_| room + 1, prepare, finish)
     }
 
     /// Verifies what was read, and delivers it if it was staged. `None` if the values were not as asked for.
@@ -260,9 +270,9 @@ impl Mooncake {
                 None => self.copier.checksum(&item.bytes, control),
             }?;
             slab[spot.header()].copy_from_slice(&Header::of_put(item, checksum)?);
-            objects.push(round::transfers(item.name, spot, &slab));
+            objects.push(round::transfers(&self.keyspace, item.name, spot, &slab));
         }
-        let names: Vec<_> = round.iter().map(|item| keys::keys(item.name)).collect();
+        let names: Vec<_> = round.iter().map(|item| self.keyspace.keys(item.name)).collect();
         let memory = plan.memory(slab);
         let putting = control.retry(|wait| self.putting.try_read_arc_for(wait))?;
         let call: Call<_> = Box::new(move |link, connection| {
@@ -293,11 +303,19 @@ impl Tier for Mooncake {
     fn get(&self, items: &mut Items<'_, '_>, control: &Control) -> Result<()> {
         let prepare = |round: &mut Items<'_, '_>| {
             self.prepare_read(self.plan(round, control), |index, spot, slab| {
-                round::transfers(round[index].name, spot, slab)
+                round::transfers(&self.keyspace, round[index].name, spot, slab)
             })
         };
         let finish = |round: &mut Items<'_, '_>, read, codes| self.finish_get(round, read, codes, control);
-        in_rounds(&self.link, items, control, |item| weight(&self.link, item, control), prepare, finish)
+        in_rounds(
+            &self.link,
+            Lane::Read,
+            items,
+            control,
+            |item| weight(&self.link, item, control),
+            prepare,
+            finish,
+        )
     }
 
     fn put(&self, items: &mut Items<'_, '_>, control: &Control) -> Result<()> {
@@ -313,16 +331,25 @@ impl Tier for Mooncake {
             }
             result
         };
-        in_rounds(&self.link, items, control, |item| weight(&self.link, item, control), prepare, finish)
+        in_rounds(
+            &self.link,
+            Lane::Write,
+            items,
+            control,
+            |item| weight(&self.link, item, control),
+            prepare,
+            finish,
+        )
     }
 
     fn purge(&self, selector: &Selector<'_>, control: &Control) -> Result<u64> {
         let Some(pattern) = selector.pattern() else { return Ok(0) };
         let _no_puts = control.retry(|wait| self.putting.try_write_for(wait))?;
-        let regexes =
-            [&[Part::Whole, Part::Header][..], &[Part::Payload]].map(|parts| keys::regex(parts, &pattern));
-        let call =
-            self.link.call(move |_, connection| regexes.map(|regex| connection.remove_matching(&regex)))?;
+        let regexes = [&[Part::Whole, Part::Header][..], &[Part::Payload]]
+            .map(|parts| self.keyspace.regex(parts, &pattern));
+        let call = self
+            .link
+            .call(Lane::Read, move |_, connection| regexes.map(|regex| connection.remove_matching(&regex)))?;
         match call.wait(control)?? {
             [code @ ..0, _] | [_, code @ ..0] => Err(code::failure(code)),
             [objects, _] => Ok(objects as u64),
@@ -330,17 +357,25 @@ impl Tier for Mooncake {
     }
 
     fn remove(&self, name: Name<'_>, control: &Control) -> Result<()> {
-        let keys = keys::keys(name);
+        let keys = self.keyspace.keys(name);
         check_read(
             &self
                 .link
-                .call(move |_, connection| keys.map(|key| connection.remove(&key)))?
+                .call(Lane::Read, move |_, connection| keys.map(|key| connection.remove(&key)))?
                 .wait(control)??,
         )
     }
 
     fn probe(&self, control: &Control) -> Result<()> {
-        self.contains(&mut [&mut Item::new(Name::new("probe")?)], control)
+        // Mooncake's setup tries again and again, whatever is wrong.
+        self.contains(&mut [&mut Item::new(Name::new("probe")?)], control).map_err(|error| {
+            match error.kind() {
+                ErrorKind::Timeout if !self.link.is_connected() => {
+                    error.within(format_args!("setup has not ended ({SETUP_HINT})"))
+                }
+                _ => error,
+            }
+        })
     }
 
     fn register(&self, memory: Range<usize>) {

@@ -5,13 +5,13 @@ use std::{ops::Range, sync::Arc};
 use rustc_hash::FxHashSet;
 
 use super::{
-    keys::{Part, SPLIT_FROM_BYTES, key},
+    keys::{Keyspace, Part, SPLIT_FROM_BYTES},
     link::{Connection, Lent, Link, Memory, Slab, addresses},
 };
 use crate::{
     Result,
     key::Name,
-    op::{Control, Pending},
+    op::{Control, Lane, Pending},
     store::{Item, header::Header, tier::Items},
     sys::mooncake::Transfer,
 };
@@ -35,6 +35,7 @@ pub fn weight(link: &Link, item: &Item<'_>, control: &Control) -> u64 {
 /// Two are never on their way at once: Mooncake polls for each, which halved the speed on two cores.
 pub fn in_rounds<'a, State, Answer: Send + 'static>(
     link: &Arc<Link>,
+    lane: Lane,
     mut items: &mut Items<'_, 'a>,
     control: &Control,
     weight: impl Fn(&Item<'a>) -> u64,
@@ -57,8 +58,8 @@ pub fn in_rounds<'a, State, Answer: Send + 'static>(
             Some((round, state, answer)) => Some((round, state, answer.wait(control)???)),
             None => None,
         };
-        let launched =
-            prepared.map(|prepared| prepared.and_then(|(state, call)| Ok((next, state, link.call(call)?))));
+        let launched = prepared
+            .map(|prepared| prepared.and_then(|(state, call)| Ok((next, state, link.call(lane, call)?))));
         landed.map_or(Ok(()), |(round, state, answer)| finish(round, state, answer))?;
         flying = launched.transpose()?;
     }
@@ -129,8 +130,8 @@ impl Plan {
 }
 
 /// The values of a whole object, or of a split one's header and payload.
-pub fn transfers(name: Name<'_>, spot: &Spot, slab: &[u8]) -> Vec<Transfer> {
-    let transfer = |part, memory| Transfer { key: key(part, name), memory };
+pub fn transfers(keyspace: &Keyspace, name: Name<'_>, spot: &Spot, slab: &[u8]) -> Vec<Transfer> {
+    let transfer = |part, memory| Transfer { key: keyspace.key(part, name), memory };
     let (header, staged) = (spot.header(), spot.staged_payload().unwrap_or_default());
     if !spot.is_split() {
         return vec![transfer(Part::Whole, addresses(&slab[header.start..staged.end]))];

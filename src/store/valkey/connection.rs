@@ -77,6 +77,8 @@ pub struct Connection {
     wait: Duration,
     /// Some of a reply has come since the connection was last idle.
     pub has_answered: bool,
+    /// Puts have been sent since then.
+    pub has_put: bool,
 }
 
 impl Connection {
@@ -86,6 +88,7 @@ impl Connection {
             stream: BufReader::with_capacity(BUFFER_BYTES, stream),
             wait: Duration::ZERO,
             has_answered: false,
+            has_put: false,
         })
     }
 
@@ -134,6 +137,22 @@ impl Connection {
             self.has_answered = true;
         }
         Ok(self.stream.buffer())
+    }
+
+    /// The server runs what has been sent, and then closes the connection.
+    pub fn hang_up(&self) {
+        let _ = sys::net::hang_up(self.stream.get_ref());
+    }
+
+    /// After `hang_up`, waits until the server has closed its end.
+    pub fn drain(&mut self, control: &Control) -> Result<()> {
+        loop {
+            match self.buffered(control).map(<[u8]>::len) {
+                Ok(count) => self.stream.consume(count),
+                Err(error) if error.kind() == crate::ErrorKind::Io => return Ok(()),
+                Err(error) => return Err(error),
+            }
+        }
     }
 
     pub fn reply(&mut self, control: &Control) -> Result<Reply> {

@@ -2,7 +2,7 @@
 
 mod connection;
 
-use std::sync::Arc;
+use std::{collections::VecDeque, sync::Arc};
 
 use parking_lot::Mutex;
 
@@ -36,6 +36,8 @@ pub struct Valkey {
     url: ValkeyUrl,
     copier: Arc<Copier>,
     idle: Mutex<Vec<Connection>>,
+    /// The server may yet run the puts that callers gave up on, oldest first. A purge waits for them.
+    abandoned: Mutex<VecDeque<Arc<Mutex<Connection>>>>,
     staging: Mutex<Vec<Buffer>>,
     /// Looking a host up cannot be given a timeout.
     dialers: Workers,
@@ -64,6 +66,7 @@ impl Valkey {
             url: url.clone(),
             copier,
             idle: Mutex::default(),
+            abandoned: Mutex::default(),
             staging: Mutex::default(),
             dialers: Workers::new("kvloft-dial", 4),
         }
@@ -110,7 +113,7 @@ impl Valkey {
         let kept = self.idle.lock().pop();
         let was_idle = kept.is_some();
         let mut connection = kept.map_or_else(|| self.connect(control), Ok)?;
-        connection.has_answered = false;
+        (connection.has_answered, connection.has_put) = (false, false);
         let value = match work(&mut connection) {
             // The server has restarted, or has closed its idle clients. Every command can be repeated.
             Err(error) if was_idle && !connection.has_answered && error.kind() == crate::ErrorKind::Io => {
@@ -119,7 +122,17 @@ impl Valkey {
                 work(&mut connection)
             }
             other => other,
-        }?;
+        };
+        if value.is_err() && connection.has_put {
+            connection.hang_up();
+            let mut abandoned = self.abandoned.lock();
+            if abandoned.len() == MAX_IDLE_CONNECTIONS {
+                abandoned.pop_front();
+            }
+            abandoned.push_back(Arc::new(Mutex::new(connection)));
+            return value;
+        }
+        let value = value?;
         let mut idle = self.idle.lock();
         if idle.len() < MAX_IDLE_CONNECTIONS {
             idle.push(connection);
@@ -209,6 +222,7 @@ impl Valkey {
                 pipeline.argument(&Header::of_put(item, checksum)?, payload);
                 flags.iter().for_each(|flag| pipeline.argument(flag.as_bytes(), &[]));
             }
+            connection.has_put = true;
             connection.send(&pipeline, control)
         })
     }
@@ -330,12 +344,25 @@ impl Tier for Valkey {
                 }
                 Ok(())
             })?;
+            // A full server refuses a put before it looks for the name.
+            for item in chunk.iter_mut().filter(|item| item.outcome == Outcome::NoRoom) {
+                let mut asked = Item::new(item.name);
+                self.exists(&mut [&mut asked], control)?;
+                if asked.outcome == Outcome::Done {
+                    item.outcome = Outcome::Done;
+                }
+            }
         }
         Ok(())
     }
 
     fn purge(&self, selector: &Selector<'_>, control: &Control) -> Result<u64> {
         let (Some(pattern), mut count) = (selector.pattern(), 0) else { return Ok(0) };
+        let abandoned = self.abandoned.lock().clone();
+        for connection in abandoned {
+            control.retry(|wait| connection.try_lock_for(wait))?.drain(control)?;
+            self.abandoned.lock().retain(|other| !Arc::ptr_eq(other, &connection));
+        }
         self.scan(&glob(&pattern), control, |keys| {
             count += if keys.is_empty() { 0 } else { self.unlink(&keys, control)? };
             Ok(())
