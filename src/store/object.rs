@@ -43,7 +43,12 @@ impl Pinned {
         if let (Some(borrow), Held::Local { level: level @ 1.., pinned }) = (&borrow, &self.held)
             && pinned.is_live()
         {
-            self.store.0.stack.promote(*level, &mut [&mut borrow.as_source(self.label.item())], self.epoch);
+            self.store.0.stack.promote(
+                *level,
+                &mut [&mut borrow.as_source(self.label.item())],
+                self.epoch,
+                control,
+            );
         }
         Ok(borrow)
     }
@@ -159,7 +164,7 @@ impl Store {
         let (stack, size, mut room) = (&self.0.stack, item.size, None);
         let claim = Arc::new(Claim { label: Label::of(item), is_purged: AtomicBool::new(false) });
         stack.fall_through(std::slice::from_mut(item), |index, level, items| {
-            level.run(items, |tier, items| {
+            level.run(&mut stack.not_stored_below(index, items), |tier, items| {
                 if let Some(local) = &level.local {
                     room = local
                         .reserve(items[0], control)?

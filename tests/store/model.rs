@@ -146,3 +146,44 @@ fn threads_never_read_wrong_bytes() {
         assert_eq!(tested.faults(), 0);
     }
 }
+
+#[test]
+fn no_commit_outruns_a_purge() {
+    let [memory, _] = directories();
+    let tested = Tested::open(memory.path(), "size=2M&objects=300");
+    let (store, names) = (&tested.store, (0..256).map(|index| format!("{index:0255}")).collect::<Vec<_>>());
+    for round in 0..1000 {
+        let reserve = |name: &String| {
+            let mut item = Item { size: 1, ..Item::new(Name::new(name).unwrap()) };
+            store.reserve(&mut item, &store.control(None)).unwrap().unwrap()
+        };
+        let (mut rooms, start) = (names.iter().map(reserve).collect::<Vec<_>>(), std::sync::Barrier::new(2));
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                start.wait();
+                tested.purge("");
+            });
+            start.wait();
+            rooms.drain(..).for_each(|room| _ = room.commit(&store.control(None)).unwrap());
+        });
+        assert_eq!(tested.stats().objects, 0, "round {round}");
+    }
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn a_patient_verify_does_not_wait_for_a_frozen_writer() {
+    use std::{io::Write, os::fd::AsRawFd, time::Duration};
+
+    let [memory, _] = directories();
+    let options = StoreOptions { timeout: Duration::from_millis(50), ..StoreOptions::default() };
+    let store = Store::connect(format!("{}?size=1M", memory.path().display()), options).unwrap();
+    // As a frozen writer leaves it: a token in the lock word, and a lock on that token's byte.
+    let mut table = std::fs::File::options().write(true).open(memory.path().join("kvloft.table")).unwrap();
+    let byte = libc::flock { l_type: libc::F_WRLCK as _, l_whence: 0, l_start: 1024 + 1, l_len: 1, l_pid: 0 };
+    // SAFETY: the call only reads the struct.
+    assert_eq!(unsafe { libc::fcntl(table.as_raw_fd(), libc::F_OFD_SETLK, &byte) }, 0);
+    table.write_all(&1u32.to_ne_bytes()).unwrap();
+    let error = store.verify(0, &store.control(Some(Duration::from_secs(30)))).unwrap_err();
+    assert!(error.to_string().contains("holds its lock, and the timeout of 50ms"), "{error}");
+}

@@ -20,7 +20,7 @@ use super::code;
 use crate::{
     Error, Result,
     error::{ensure, error},
-    op::{Control, Loan, Pending, Workers},
+    op::{Control, Lane, Loan, Pending, Workers},
     store::url::MooncakeUrl,
     sys::{
         self,
@@ -72,12 +72,14 @@ pub fn addresses(bytes: &[u8]) -> Range<usize> {
     start..start + bytes.len()
 }
 
+/// A registered region that is used in place, and what keeps its operation from retiring.
+pub type Lent = (Arc<Range<usize>>, Arc<Loan>);
+
 /// All that a call's transfers may touch.
 #[derive(Clone)]
 pub struct Memory {
     pub slab: Arc<Slab>,
-    /// Registered regions that are used in place, and what keeps their operation from retiring.
-    pub lent: Vec<(Arc<Range<usize>>, Arc<Loan>)>,
+    pub lent: Vec<Lent>,
 }
 
 pub struct Connection {
@@ -128,6 +130,8 @@ pub struct Link {
     url: MooncakeUrl,
     api: Api,
     calls: Workers,
+    /// Puts that are stuck on a dead segment must leave threads for the rest.
+    puts: Workers,
     current: Mutex<Option<Arc<Connection>>>,
     connecting: Mutex<()>,
     is_closed: AtomicBool,
@@ -151,6 +155,7 @@ impl Link {
             url: url.clone(),
             api,
             calls,
+            puts: Workers::new("kvloft-mooncake", THREADS),
             current: Mutex::new(None),
             connecting: Mutex::new(()),
             is_closed: AtomicBool::new(false),
@@ -199,13 +204,18 @@ impl Link {
         check_open().map(|()| current.insert(connection).clone())
     }
 
+    pub fn is_connected(&self) -> bool {
+        self.current.lock().is_some()
+    }
+
     /// Runs `call` on one of the link's threads, which connects first if it must.
     pub fn call<T: Send + 'static>(
         self: &Arc<Self>,
+        lane: Lane,
         call: impl FnOnce(&Self, &Arc<Connection>) -> T + Send + 'static,
     ) -> Result<Pending<Result<T>>> {
-        let link = self.clone();
-        self.calls.call(move || link.connection().map(|connection| call(&link, &connection)))
+        let (link, workers) = (self.clone(), if lane == Lane::Write { &self.puts } else { &self.calls });
+        workers.call(move || link.connection().map(|connection| call(&link, &connection)))
     }
 
     /// Reads or writes values, and gives their codes. The transfers lie within `memory`.
@@ -260,7 +270,11 @@ impl Link {
         regions.remove(index);
         drop(regions);
         let (start, connection) = (memory.start, self.current.lock().clone());
-        let Some(connection) = connection else { return Ok(()) };
+        // The threads may all be stuck on a dead peer, so they are asked only if the client may know it.
+        let may_know = |connection: &Arc<Connection>| {
+            connection.registered.try_lock().is_none_or(|known| known.contains_key(&start))
+        };
+        let Some(connection) = connection.filter(may_know) else { return Ok(()) };
         let unregistered =
             self.calls.call(move || connection.unregister(start)).and_then(|call| call.wait(control));
         unregistered.inspect_err(|_| self.register(memory.clone()))

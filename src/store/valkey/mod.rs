@@ -2,7 +2,7 @@
 
 mod connection;
 
-use std::sync::Arc;
+use std::{collections::VecDeque, sync::Arc};
 
 use parking_lot::Mutex;
 
@@ -24,6 +24,7 @@ use crate::{
 
 /// The server's default `proto-max-bulk-len`. It drops a client that sends more.
 const MAX_VALUE_BYTES: u64 = 512 << 20;
+const KEPT_STAGING_BYTES: usize = 64 << 20;
 const MAX_IDLE_CONNECTIONS: usize = 32;
 /// The server keeps a whole pipeline's replies in memory.
 const PIPELINE_ITEMS: usize = 512;
@@ -35,6 +36,9 @@ pub struct Valkey {
     url: ValkeyUrl,
     copier: Arc<Copier>,
     idle: Mutex<Vec<Connection>>,
+    /// The server may yet run the puts that callers gave up on, oldest first. A purge waits for them.
+    abandoned: Mutex<VecDeque<Arc<Mutex<Connection>>>>,
+    staging: Mutex<Vec<Buffer>>,
     /// Looking a host up cannot be given a timeout.
     dialers: Workers,
 }
@@ -58,7 +62,14 @@ fn chunks<'c, 'b, 'a>(
 
 impl Valkey {
     pub fn new(url: &ValkeyUrl, copier: Arc<Copier>) -> Self {
-        Self { url: url.clone(), copier, idle: Mutex::default(), dialers: Workers::new("kvloft-dial", 4) }
+        Self {
+            url: url.clone(),
+            copier,
+            idle: Mutex::default(),
+            abandoned: Mutex::default(),
+            staging: Mutex::default(),
+            dialers: Workers::new("kvloft-dial", 4),
+        }
     }
 
     fn connect(&self, control: &Control) -> Result<Connection> {
@@ -102,7 +113,7 @@ impl Valkey {
         let kept = self.idle.lock().pop();
         let was_idle = kept.is_some();
         let mut connection = kept.map_or_else(|| self.connect(control), Ok)?;
-        connection.has_answered = false;
+        (connection.has_answered, connection.has_put) = (false, false);
         let value = match work(&mut connection) {
             // The server has restarted, or has closed its idle clients. Every command can be repeated.
             Err(error) if was_idle && !connection.has_answered && error.kind() == crate::ErrorKind::Io => {
@@ -111,7 +122,17 @@ impl Valkey {
                 work(&mut connection)
             }
             other => other,
-        }?;
+        };
+        if value.is_err() && connection.has_put {
+            connection.hang_up();
+            let mut abandoned = self.abandoned.lock();
+            if abandoned.len() == MAX_IDLE_CONNECTIONS {
+                abandoned.pop_front();
+            }
+            abandoned.push_back(Arc::new(Mutex::new(connection)));
+            return value;
+        }
+        let value = value?;
         let mut idle = self.idle.lock();
         if idle.len() < MAX_IDLE_CONNECTIONS {
             idle.push(connection);
@@ -158,41 +179,52 @@ impl Valkey {
         control: &Control,
     ) -> Result<u64> {
         if let Some(bytes) = item.bytes.as_mut_slice() {
-            connection.read(bytes, control)?;
-            return self.copier.checksum(&item.bytes, control);
+            return Copier::read_stream(bytes, control, |stripe| connection.read(stripe, control));
         }
-        let mut staged = Buffer::new(item.bytes.len())?;
-        connection.read(&mut staged, control)?;
-        self.copier.copy(&staged[..].into(), &mut item.bytes, control)
+        self.with_staging(item.bytes.len(), |staged| {
+            connection.read(staged, control)?;
+            self.copier.copy(&(&*staged).into(), &mut item.bytes, control)
+        })
     }
 
-    fn send_puts(
-        &self,
-        connection: &mut Connection,
-        items: &mut Items<'_, '_>,
-        control: &Control,
-    ) -> Result<()> {
-        let mut prepared = Vec::with_capacity(items.len());
-        for item in items.iter_mut() {
-            let mut staged =
-                item.bytes.as_slice().is_none().then(|| Buffer::new(item.bytes.len())).transpose()?;
-            let checksum = match &mut staged {
-                Some(staged) => self.copier.copy(&item.bytes, &mut (&mut staged[..]).into(), control),
-                None => self.copier.checksum(&item.bytes, control),
-            }?;
-            prepared.push((Header::of_put(item, checksum)?, staged));
+    /// For objects that lie in pieces. Fresh pages would cost more than the copy.
+    fn with_staging<T>(&self, len: u64, work: impl FnOnce(&mut [u8]) -> Result<T>) -> Result<T> {
+        if len == 0 {
+            return work(&mut []);
         }
+        let kept = self.staging.lock().pop().filter(|buffer| buffer.len() as u64 >= len);
+        let mut buffer = kept.map_or_else(|| Buffer::new(len), Ok)?;
+        let result = work(&mut buffer[..len as usize]);
+        let mut staging = self.staging.lock();
+        if staging.iter().chain([&buffer]).map(|buffer| buffer.len()).sum::<usize>() <= KEPT_STAGING_BYTES {
+            staging.push(buffer);
+        }
+        result
+    }
+
+    fn send_puts(&self, connection: &mut Connection, items: &Items<'_, '_>, control: &Control) -> Result<()> {
+        let scattered = items.iter().filter(|item| item.bytes.as_slice().is_none());
         let expiry = self.url.expiry_ms.map(|ms| ms.to_string());
         let flags: Vec<_> = ["NX"].into_iter().chain(expiry.iter().flat_map(|ms| ["PX", ms])).collect();
-        let mut pipeline = Pipeline::default();
-        for (item, (header, staged)) in items.iter().zip(&prepared) {
-            pipeline.begin(3 + flags.len());
-            pipeline.argument(b"SET", &[]);
-            pipeline.argument(&key(item.name), &[]);
-            pipeline.argument(header, staged.as_deref().or(item.bytes.as_slice()).unwrap_or_default());
-            flags.iter().for_each(|flag| pipeline.argument(flag.as_bytes(), &[]));
-        }
-        connection.send(&pipeline, control)
+        self.with_staging(scattered.map(|item| item.bytes.len()).sum(), |mut staging| {
+            let mut pipeline = Pipeline::default();
+            for item in items.iter() {
+                let (checksum, payload) = match item.bytes.as_slice() {
+                    Some(bytes) => (self.copier.checksum(&item.bytes, control)?, bytes),
+                    None => {
+                        let staged = staging.split_off_mut(..item.bytes.len() as usize).unwrap_or_default();
+                        (self.copier.copy(&item.bytes, &mut (&mut *staged).into(), control)?, &*staged)
+                    }
+                };
+                pipeline.begin(3 + flags.len());
+                pipeline.argument(b"SET", &[]);
+                pipeline.argument(&key(item.name), &[]);
+                pipeline.argument(&Header::of_put(item, checksum)?, payload);
+                flags.iter().for_each(|flag| pipeline.argument(flag.as_bytes(), &[]));
+            }
+            connection.has_put = true;
+            connection.send(&pipeline, control)
+        })
     }
 
     /// Gives `visit` each page of the keys that match. A key may come twice.
@@ -296,8 +328,7 @@ impl Tier for Valkey {
 
     fn put(&self, items: &mut Items<'_, '_>, control: &Control) -> Result<()> {
         let fitting = items.iter_mut().filter_map(|item| {
-            item.size = item.bytes.len();
-            let fits = item.size <= MAX_VALUE_BYTES - Header::BYTES as u64;
+            let fits = item.bytes.len() <= MAX_VALUE_BYTES - Header::BYTES as u64;
             item.outcome = if fits { Outcome::Failed } else { Outcome::NoRoom };
             fits.then_some(&mut **item)
         });
@@ -313,12 +344,25 @@ impl Tier for Valkey {
                 }
                 Ok(())
             })?;
+            // A full server refuses a put before it looks for the name.
+            for item in chunk.iter_mut().filter(|item| item.outcome == Outcome::NoRoom) {
+                let mut asked = Item::new(item.name);
+                self.exists(&mut [&mut asked], control)?;
+                if asked.outcome == Outcome::Done {
+                    item.outcome = Outcome::Done;
+                }
+            }
         }
         Ok(())
     }
 
     fn purge(&self, selector: &Selector<'_>, control: &Control) -> Result<u64> {
         let (Some(pattern), mut count) = (selector.pattern(), 0) else { return Ok(0) };
+        let abandoned = self.abandoned.lock().clone();
+        for connection in abandoned {
+            control.retry(|wait| connection.try_lock_for(wait))?.drain(control)?;
+            self.abandoned.lock().retain(|other| !Arc::ptr_eq(other, &connection));
+        }
         self.scan(&glob(&pattern), control, |keys| {
             count += if keys.is_empty() { 0 } else { self.unlink(&keys, control)? };
             Ok(())
