@@ -43,7 +43,8 @@ impl Fields {
 
     pub fn tokens(&mut self, tokens: &[u32]) -> &mut Self {
         self.header(Tag::Tokens, size_of_val(tokens));
-        self.0.extend(tokens.iter().flat_map(|token| token.to_le_bytes()));
+        // The build is for little-endian machines only.
+        self.0.extend_from_slice(bytemuck::cast_slice(tokens));
         self
     }
 

@@ -47,7 +47,7 @@ impl Tenant {
 }
 
 /// A digest of the identity, the scope and every token up to a block's end.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Key(pub [u8; 16]);
 
 impl From<&Digest> for Key {

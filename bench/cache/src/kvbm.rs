@@ -1,10 +1,8 @@
 //! The same work in kvbm-logical.
 
-use std::time::Instant;
-
 use kvbm_logical::{BlockManager, BlockRegistry, SequenceHash, manager::FrequencyTrackingCapacity};
 
-use crate::{Pass, common::heap_bytes};
+use crate::{Pass, common::heap_bytes, timed};
 
 const BLOCK_TOKENS: usize = 16;
 
@@ -41,7 +39,7 @@ impl Backend {
     }
 }
 
-pub fn hashes(ids: &[u64]) -> Vec<SequenceHash> {
+fn hashes(ids: &[u64]) -> Vec<SequenceHash> {
     let mut last: Option<SequenceHash> = None;
     let next = |&id: &u64| {
         let hash = fastrand::Rng::with_seed(id).u64(..);
@@ -50,19 +48,19 @@ pub fn hashes(ids: &[u64]) -> Vec<SequenceHash> {
     ids.iter().map(next).collect()
 }
 
-pub fn replay(requests: &[Vec<SequenceHash>], blocks: usize, backend: Backend) -> Pass {
-    let before = heap_bytes();
-    let (manager, mut hits) = (backend.manager(blocks), 0);
-    let start = Instant::now();
-    for hashes in requests {
-        let matched = manager.match_blocks(hashes);
-        let missing = &hashes[matched.len()..];
-        let pages = manager.allocate_blocks(missing.len()).expect("room for a request");
-        let staged = pages.into_iter().zip(missing).map(|(page, &hash)| page.stage(hash, BLOCK_TOKENS).ok());
-        let stored = manager.register_blocks(staged.collect::<Option<_>>().expect("blocks of its size"));
-        hits += matched.len();
-        // Tails first, so that they are evicted first.
-        matched.into_iter().chain(stored).rev().for_each(drop);
-    }
-    Pass { time: start.elapsed(), hits, heap_bytes: heap_bytes() - before }
+fn serve(manager: &mut BlockManager<Device>, hashes: Vec<SequenceHash>) -> usize {
+    let matched = manager.match_blocks(&hashes);
+    let (hits, missing) = (matched.len(), &hashes[matched.len()..]);
+    let pages = manager.allocate_blocks(missing.len()).expect("room for a request");
+    let staged = pages.into_iter().zip(missing).map(|(page, &hash)| page.stage(hash, BLOCK_TOKENS).ok());
+    let stored = manager.register_blocks(staged.collect::<Option<_>>().expect("blocks of its size"));
+    // Tails first, so that they are evicted first.
+    matched.into_iter().chain(stored).rev().for_each(drop);
+    hits
+}
+
+pub fn replay(requests: &[&[u64]], blocks: usize, backend: Backend) -> Pass {
+    let (before, mut manager) = (heap_bytes(), backend.manager(blocks));
+    let (time, hits) = timed(&mut manager, requests, |_, ids| hashes(ids), serve);
+    Pass { time, hits, heap_bytes: heap_bytes() - before }
 }

@@ -22,6 +22,7 @@ use kvbm::Backend;
 use sha2::{Digest, Sha256};
 
 const SIZES: [usize; 3] = [2000, 6000, 20_000];
+const AHEAD: usize = 64;
 const MEMORY_LIMIT: f64 = 160.0;
 
 #[derive(Clone, Copy)]
@@ -36,22 +37,30 @@ fn engine(pages: usize, is_lru: bool) -> Engine {
     Engine::new(Settings { block_tokens: 2, pages, is_lru, has_events: false })
 }
 
-fn sequence(engine: &Engine, ids: impl Iterator<Item = u64>) -> Sequence {
-    let tokens: Vec<u32> = ids.flat_map(|id| [id as u32, (id >> 32) as u32]).chain([0]).collect();
+fn sequence(engine: &Engine, ids: &[u64]) -> Sequence {
+    let tokens: Vec<u32> = ids.iter().flat_map(|&id| [id as u32, (id >> 32) as u32]).chain([0]).collect();
     engine.sequence(&tokens, &Scope::none()).with_keys()
 }
 
-fn timed(engine: &mut Engine, sequences: Vec<Sequence>) -> (Duration, usize) {
-    let start = Instant::now();
-    let hits = sequences.into_iter().map(|sequence| engine.serve(sequence)).sum();
-    (start.elapsed(), hits)
+/// Gives the time that `serve` took, and its hits. Keys are made off the clock, a few requests ahead, as an
+/// engine makes them when a request arrives.
+fn timed<Subject, Keys>(
+    subject: &mut Subject,
+    requests: &[&[u64]],
+    keys: impl Fn(&Subject, &[u64]) -> Keys,
+    serve: impl Fn(&mut Subject, Keys) -> usize,
+) -> (Duration, usize) {
+    requests.chunks(AHEAD).fold((Duration::ZERO, 0), |(time, hits), requests| {
+        let ready: Vec<_> = requests.iter().map(|ids| keys(subject, ids)).collect();
+        let start = Instant::now();
+        let more: usize = ready.into_iter().map(|keys| serve(subject, keys)).sum();
+        (time + start.elapsed(), hits + more)
+    })
 }
 
 fn replay(requests: &[&[u64]], blocks: usize, is_lru: bool) -> Pass {
-    let before = heap_bytes();
-    let mut engine = engine(blocks, is_lru);
-    let sequences = requests.iter().map(|ids| sequence(&engine, ids.iter().copied())).collect();
-    let (time, hits) = timed(&mut engine, sequences);
+    let (before, mut engine) = (heap_bytes(), engine(blocks, is_lru));
+    let (time, hits) = timed(&mut engine, requests, sequence, Engine::serve);
     Pass { time, hits, heap_bytes: heap_bytes() - before }
 }
 
@@ -74,13 +83,12 @@ impl Bench {
         let Some(passes) = self.passes(case) else { return };
         let ids = requests.iter().map(|request| &request.hash_ids[..request.hash_ids.len().min(blocks)]);
         let ids: Vec<_> = ids.filter(|ids| !ids.is_empty()).collect();
-        let hashes: Vec<_> = ids.iter().map(|ids| kvbm::hashes(ids)).collect();
         // The subjects take turns, so that a slow spell of the machine falls on all of them.
         let (mut ours, mut ours_lru, mut peers) = (Vec::new(), Vec::new(), Vec::new());
         for _ in 0..passes {
             ours.push(replay(&ids, blocks, false));
             ours_lru.push(replay(&ids, blocks, true));
-            peers.extend(Backend::ALL.map(|backend| kvbm::replay(&hashes, blocks, backend)));
+            peers.extend(Backend::ALL.map(|backend| kvbm::replay(&ids, blocks, backend)));
         }
         assert_eq!(ours_lru[0].hits, peers[0].hits, "under LRU, both must hit the same blocks");
         let fastest = |passes: Vec<Pass>| passes.into_iter().min_by_key(|pass| pass.time).expect("a pass");
@@ -132,16 +140,14 @@ impl Bench {
             let before = heap_bytes();
             let (mut engine, chains) = (engine(blocks, false), blocks as u64 / CHAIN);
             for chain in 0..chains {
-                engine.serve(sequence(&engine, (0..CHAIN).map(|_| chain)));
+                engine.serve(sequence(&engine, &[chain; CHAIN as usize]));
             }
             let (mut random, mut best) = (fastrand::Rng::with_seed(1), Duration::MAX);
             for _ in 0..passes {
-                let request = |_| {
-                    let halves = [random.u64(..chains), random.u64(chains..)];
-                    sequence(&engine, (0..CHAIN).map(|block| halves[usize::from(block >= CHAIN / 2)]))
-                };
-                let sequences = (0..REQUESTS).map(request).collect();
-                best = best.min(timed(&mut engine, sequences).0);
+                let halves = (0..REQUESTS).flat_map(|_| [random.u64(..chains), random.u64(chains..)]);
+                let ids: Vec<u64> = halves.flat_map(|id| [id; CHAIN as usize / 2]).collect();
+                let requests = Vec::from_iter(ids.chunks(CHAIN as usize));
+                best = best.min(timed(&mut engine, &requests, sequence, Engine::serve).0);
             }
             (nanoseconds(best, REQUESTS * CHAIN as usize), (heap_bytes() - before) as f64 / blocks as f64)
         });

@@ -6,6 +6,8 @@ use std::{
     ops::Bound::{Excluded, Unbounded},
 };
 
+use smallvec::SmallVec;
+
 use super::{
     PageList,
     classes::{Class, ClassId, PURGED},
@@ -68,12 +70,10 @@ impl Tree {
             }
         }
         let mut spare = eligible.saturating_sub(choice.protected);
-        // A parent mostly ranks as its child did, and then need not pass through the heap.
-        let mut next = None;
         while victims.len() < choice.most
-            && let Some((_, id, is_listed)) = next.take().or_else(|| candidates.pop().map(|lowest| lowest.0))
+            && let Some(Reverse((_, id, is_listed))) = candidates.pop()
         {
-            let Node { class, level, last_use, page, parent, .. } = *self.node(id);
+            let Node { class, level, last_use, .. } = *self.node(id);
             if class != PURGED && (victims.len() >= choice.target || spare == 0) {
                 break;
             }
@@ -82,21 +82,36 @@ impl Tree {
                 let after = tails.range((Excluded((last_use, id)), Unbounded)).next();
                 candidates.extend(after.map(|&(_, id)| Reverse((self.rank(self.node(id)), id, true))));
             }
-            if is_busy(page) {
-                continue;
-            }
-            spare -= usize::from(class != PURGED);
-            victims.push((id, is_listed));
-            self.node_mut(parent).children -= 1;
-            let node = self.node(parent);
-            if node.is_evictable()
+            let room = if class == PURGED {
+                choice.most
+            } else {
+                choice.most.min(choice.target).min(victims.len() + spare)
+            };
+            let (before, mut victim) = (victims.len(), (id, is_listed));
+            // The blocks of one request mostly rank alike, and then go without being ranked.
+            let exposed = loop {
+                let Node { page, parent, .. } = *self.node(victim.0);
+                if is_busy(page) {
+                    break None;
+                }
+                victims.push(victim);
+                let node = self.node_mut(parent);
+                node.children -= 1;
+                if !node.is_evictable() {
+                    break None;
+                }
+                if victims.len() == room
+                    || (node.class, node.level, node.last_use) != (class, level, last_use)
+                {
+                    break Some(parent);
+                }
+                victim = (parent, false);
+            };
+            spare -= if class == PURGED { 0 } else { victims.len() - before };
+            if let Some((id, node)) = exposed.map(|id| (id, self.node(id)))
                 && (node.class == class || choice.admits(&self.classes.0[usize::from(node.class)]))
             {
-                let exposed = (self.rank(node), parent, false);
-                match candidates.peek() {
-                    Some(lowest) if lowest.0.0 < exposed.0 => candidates.push(Reverse(exposed)),
-                    _ => next = Some(exposed),
-                }
+                candidates.push(Reverse((self.rank(node), id, false)));
             }
         }
         candidates.clear();
@@ -140,14 +155,18 @@ impl Tree {
     /// Evicts what was planned. The policy learns only from evictions `for_room`.
     pub fn carry_out(&mut self, for_room: bool, freed: &mut PageList) {
         let mut victims = std::mem::take(&mut self.plan.victims);
-        freed.extend(victims.iter().map(|&(id, _)| self.node(id).page));
-        let entries = self.blocks;
+        let (entries, first, mut bereft) = (self.blocks, freed.len(), SmallVec::<[Id; 16]>::new());
         self.blocks -= victims.len();
-        for &(id, is_listed) in &victims {
+        freed.resize(first + victims.len(), 0);
+        for (index, (page, &(id, is_listed))) in freed[first..].iter_mut().zip(&victims).enumerate() {
             let node = &self.nodes[id as usize];
             if is_listed {
                 self.classes.unlist(id, node);
             }
+            if victims.get(index + 1).is_none_or(|next| next.0 != node.parent) {
+                bereft.push(node.parent);
+            }
+            *page = node.page;
             self.classes.get(node.class).blocks -= 1;
             self.owned.flip(node.page);
             if node.class != PURGED {
@@ -157,17 +176,9 @@ impl Tree {
                 self.journal.iter_mut().for_each(|journal| journal.removed(node.key));
             }
             self.free(id);
-            // A freed node looks pinned, so that it is not listed below.
-            self.node_mut(id).pins = 1;
         }
-        for (id, _) in victims.drain(..) {
-            let parent = self.node(id).parent;
-            if self.node(parent).pins == 0 {
-                let is_empty_root = self.node(parent).is_root() && self.node(parent).children == 0;
-                self.settle(parent);
-                self.node_mut(parent).pins += u32::from(is_empty_root);
-            }
-        }
+        bereft.into_iter().for_each(|parent| self.settle(parent));
+        victims.clear();
         self.plan.victims = victims;
     }
 

@@ -6,7 +6,6 @@
 use std::sync::atomic::AtomicU64;
 
 use bytemuck::allocation::try_zeroed_vec;
-use hashbrown::HashTable;
 
 use super::{
     classes::{ClassId, Classes, PURGED, ROOTS},
@@ -22,10 +21,13 @@ use crate::{
 };
 
 pub type Id = u32;
-pub const NONE: Id = Id::MAX;
+/// No node has this number, so a table of zeros is empty.
+pub const NONE: Id = 0;
+/// Enough that most keys have a bucket to themselves.
+const BUCKETS_PER_BLOCK: usize = 3;
 
 /// A block, or a tenant's root, whose key is the tenant's digest.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 #[repr(align(64))]
 pub struct Node {
     pub key: Key,
@@ -36,6 +38,7 @@ pub struct Node {
     /// Also links the free nodes.
     next_sibling: Id,
     previous_sibling: Id,
+    next_in_bucket: Id,
     pub children: u32,
     /// Its own holds, and one for each pinned child.
     pub pins: u32,
@@ -63,12 +66,6 @@ impl Node {
 /// The first and the second 64 bits of a key.
 pub fn halves(key: Key) -> [u64; 2] {
     bytemuck::cast(key.0)
-}
-
-/// The seed keeps a tenant from choosing prompts that crowd one bucket.
-fn hash(seed: u64, key: Key) -> u64 {
-    let product = u128::from(halves(key)[0] ^ seed) * u128::from(halves(key)[1] ^ seed.rotate_left(32));
-    (product >> 64) as u64 ^ product as u64
 }
 
 pub struct Learning {
@@ -105,7 +102,8 @@ impl Owned {
 pub struct Tree {
     pub nodes: Vec<Node>,
     first_free: Id,
-    table: HashTable<Id>,
+    /// Chained through the nodes, so that it never rehashes and a removal leaves no tombstone.
+    buckets: Vec<Id>,
     seed: u64,
     pub classes: Classes,
     pub learning: Learning,
@@ -126,17 +124,16 @@ impl Tree {
     /// Takes the room for `capacity` blocks at once, so that no publish waits for the table to grow.
     pub fn new(n_pages: u32, capacity: usize, policy: Policy, journal: Option<Journal>) -> Result<Self> {
         let no_memory = || error!(NoSpace, "there is no memory to keep track of {capacity} blocks");
-        let (mut nodes, mut table, mut history) = (Vec::new(), HashTable::new(), Vec::new());
+        let (mut nodes, mut history) = (Vec::new(), Vec::new());
         nodes.try_reserve_exact(capacity + capacity / 64 + 64).map_err(|_| no_memory())?;
-        // At half its load, removals seldom leave the tombstones that force a rehash.
-        table.try_reserve(capacity + capacity / 2, |_| 0).map_err(|_| no_memory())?;
+        nodes.push(Node::default());
         history.try_reserve_exact(policy.history_words(capacity)).map_err(|_| no_memory())?;
         history.resize_with(policy.history_words(capacity), AtomicU64::default);
         let bits = try_zeroed_vec((n_pages as usize).div_ceil(64)).map_err(|()| no_memory())?;
         Ok(Self {
             nodes,
             first_free: NONE,
-            table,
+            buckets: try_zeroed_vec(BUCKETS_PER_BLOCK * capacity).map_err(|()| no_memory())?,
             seed: sys::host::random().map_err(|cause| Error::io("get a random seed", cause))?,
             classes: Classes::new(),
             learning: Learning { policy, tuner: Tuner::default(), history },
@@ -182,12 +179,24 @@ impl Tree {
         ids
     }
 
+    /// The seed keeps a tenant from choosing prompts that crowd one bucket.
+    fn bucket(&self, key: Key) -> usize {
+        let hash = halves(key)[0].wrapping_mul(self.seed | 1);
+        ((u128::from(hash) * self.buckets.len() as u128) >> 64) as usize
+    }
+
+    fn bucket_from(&self, first: Id) -> impl Iterator<Item = Id> {
+        let ids = std::iter::successors(Some(first), |&id| Some(self.node(id).next_in_bucket));
+        ids.take_while(|&id| id != NONE)
+    }
+
     pub fn roots(&self) -> Vec<Id> {
-        self.table.iter().copied().filter(|&id| self.node(id).is_root()).collect()
+        let ids = self.buckets.iter().flat_map(|&first| self.bucket_from(first));
+        ids.filter(|&id| self.node(id).is_root()).collect()
     }
 
     pub fn find(&self, key: Key) -> Option<Id> {
-        self.table.find(hash(self.seed, key), |&id| self.node(id).key == key).copied()
+        self.bucket_from(self.buckets[self.bucket(key)]).find(|&id| self.node(id).key == key)
     }
 
     /// How many leading blocks are resident, if the first `known` are, and the last of them.
@@ -205,60 +214,61 @@ impl Tree {
         self.find(Key(tenant.0)).unwrap_or_else(|| self.add(Key(tenant.0), NONE, NONE, ROOTS, 0))
     }
 
+    #[cold]
+    fn add_free_node(&mut self) {
+        // Only roots can pass the room that was taken, so doubling would be waste.
+        if self.nodes.len() == self.nodes.capacity() {
+            self.nodes.reserve_exact(self.nodes.len() / 8);
+        }
+        self.first_free = self.nodes.len() as Id;
+        self.nodes.push(Node::default());
+    }
+
     /// Adds a node with no pins, which is not listed as evictable.
-    #[inline]
+    #[inline(always)]
     pub fn add(&mut self, key: Key, parent: Id, page: u32, class: ClassId, level: u8) -> Id {
-        let id = if self.first_free == NONE { self.nodes.len() as Id } else { self.first_free };
-        let mut next_sibling = NONE;
-        if let Some(parent) = self.nodes.get_mut(parent as usize) {
-            parent.children += 1;
-            next_sibling = std::mem::replace(&mut parent.first_child, id);
+        if self.first_free == NONE {
+            self.add_free_node();
         }
-        if let Some(sibling) = self.nodes.get_mut(next_sibling as usize) {
-            sibling.previous_sibling = id;
+        let (id, bucket, mut next_sibling) = (self.first_free, self.bucket(key), NONE);
+        self.first_free = self.node(id).next_sibling;
+        if parent != NONE {
+            self.node_mut(parent).children += 1;
+            next_sibling = std::mem::replace(&mut self.node_mut(parent).first_child, id);
         }
-        let (first_child, previous_sibling, last_use) = (NONE, NONE, self.now);
-        let (children, pins, leases) = (0, 0, 0);
-        let node = Node {
+        if next_sibling != NONE {
+            self.node_mut(next_sibling).previous_sibling = id;
+        }
+        let (next_in_bucket, last_use) = (std::mem::replace(&mut self.buckets[bucket], id), self.now);
+        *self.node_mut(id) = Node {
             key,
             last_use,
             page,
             parent,
-            first_child,
             next_sibling,
-            previous_sibling,
-            children,
-            pins,
-            leases,
+            next_in_bucket,
             class,
             level,
+            ..Node::default()
         };
-        match self.nodes.get_mut(id as usize) {
-            Some(free) => self.first_free = std::mem::replace(free, node).next_sibling,
-            None => {
-                // Only roots can pass the room that was taken, so doubling would be waste.
-                if self.nodes.len() == self.nodes.capacity() {
-                    self.nodes.reserve_exact(self.nodes.len() / 8);
-                }
-                self.nodes.push(node);
-            }
-        }
-        let Self { table, nodes, seed, .. } = self;
-        table.insert_unique(hash(*seed, key), id, |&id| hash(*seed, nodes[id as usize].key));
         id
     }
 
-    /// After this no match finds the node.
-    #[inline]
+    /// After this no match finds the node, which must not be hidden already.
+    #[inline(always)]
     pub fn hide(&mut self, id: Id) {
-        let hash = hash(self.seed, self.node(id).key);
-        if let Ok(entry) = self.table.find_entry(hash, |&other| other == id) {
-            entry.remove();
+        let (bucket, next) = (self.bucket(self.node(id).key), self.node(id).next_in_bucket);
+        let first = self.buckets[bucket];
+        if first == id {
+            self.buckets[bucket] = next;
+            return;
         }
+        let before = self.bucket_from(first).find(|&other| self.node(other).next_in_bucket == id);
+        self.node_mut(before.expect("a node that is not hidden is in its bucket")).next_in_bucket = next;
     }
 
     /// Frees a childless node that is not listed. Its parent's count of children is the caller's to lower.
-    #[inline]
+    #[inline(always)]
     pub fn free(&mut self, id: Id) {
         let Node { parent, next_sibling, previous_sibling, class, .. } = *self.node(id);
         if class != PURGED {
@@ -273,6 +283,8 @@ impl Tree {
             self.node_mut(next_sibling).previous_sibling = previous_sibling;
         }
         self.node_mut(id).next_sibling = std::mem::replace(&mut self.first_free, id);
+        // It looks pinned, so that settling it does nothing.
+        self.node_mut(id).pins = 1;
     }
 
     /// Lists a block that has become evictable, and frees a root that has become useless.
