@@ -82,6 +82,11 @@ pub struct Usage {
 }
 
 impl Usage {
+    /// The priority that went into a rank.
+    pub fn priority_of(rank: u64) -> i8 {
+        ((rank >> TIME_BITS) as i64 + i64::from(i8::MIN)) as i8
+    }
+
     fn level(self) -> usize {
         usize::from(self.level).min(LEVELS - 1)
     }
@@ -133,13 +138,15 @@ impl Ranker<'_> {
         level as u8
     }
 
-    /// Notes an eviction for want of room, not a purge, from a cache that holds `entries`.
+    /// Notes an eviction for want of room, not a purge, from a cache that holds `entries`. True if it
+    /// lowered the ranks of some level.
     #[inline]
-    pub fn evict(self, key: u64, usage: Usage, now: u64, entries: usize) {
-        if self.policy == Policy::Adaptive {
-            History(self.history).insert(key, usage, now, self.tuner);
-            self.tuner.count_eviction(usage.level(), usage.age(now), now, entries);
+    pub fn evict(self, key: u64, usage: Usage, now: u64, entries: usize) -> bool {
+        if self.policy == Policy::Lru {
+            return false;
         }
+        History(self.history).insert(key, usage, now, self.tuner);
+        self.tuner.count_eviction(usage.level(), usage.age(now), now, entries)
     }
 
     /// The lowest rank goes first, and priority comes before all else. A use never lowers a rank, but
@@ -149,5 +156,49 @@ impl Ranker<'_> {
         let bonus = if self.policy == Policy::Lru { 0 } else { self.tuner.bonus(usage.level()) };
         let class = (i64::from(usage.priority) - i64::from(i8::MIN)) as u64;
         class << TIME_BITS | usage.last_use.saturating_add(bonus).min((1 << TIME_BITS) - 1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::Ordering::Relaxed;
+
+    use super::*;
+
+    fn blank(words: usize) -> Vec<AtomicU64> {
+        (0..words).map(|_| AtomicU64::new(0)).collect()
+    }
+
+    #[test]
+    fn an_evicted_key_comes_back_a_level_higher_until_it_is_forgotten() {
+        let (tuner, history, mut rng) = (Tuner::default(), blank(64), fastrand::Rng::with_seed(1));
+        let ranker = Ranker { policy: Policy::Adaptive, tuner: &tuner, history: &history };
+        let (key, usage) = (rng.u64(..), Usage { last_use: 1, level: 3, priority: 0 });
+        ranker.evict(key, usage, 2, 16);
+        assert_eq!([ranker.admit(key, true, 3), ranker.admit(key, true, 3)], [4, NEW_TAIL]);
+        ranker.evict(key, usage, 4, 16);
+        (5..250).for_each(|now| _ = ranker.evict(rng.u64(..), Usage { last_use: now, ..usage }, now, 16));
+        assert_eq!(ranker.admit(key, false, 250), NEW);
+    }
+
+    #[test]
+    fn any_times_and_history_keep_the_order_of_ranks() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for words in 0..40 {
+            let (tuner, history) = (Tuner::default(), blank(words));
+            history.iter().for_each(|word| word.store(rng.u64(..), Relaxed));
+            let ranker = Ranker { policy: Policy::Adaptive, tuner: &tuner, history: &history };
+            for _ in 0..5000 {
+                let mut times = [(); 2].map(|()| rng.u64(..) >> rng.usize(words..64));
+                times.sort_unstable();
+                let [last_use, now] = times;
+                let usage = Usage { last_use, level: rng.u8(..8), priority: rng.i8(..) };
+                let used = Usage { last_use: now, level: ranker.reuse(usage, now), ..usage };
+                assert!(ranker.rank(used) >= ranker.rank(usage));
+                assert_eq!(Usage::priority_of(ranker.rank(used)), usage.priority);
+                assert!(usize::from(ranker.admit(rng.u64(..), rng.bool(), now)) < LEVELS);
+                ranker.evict(rng.u64(..), usage, now, rng.usize(..2000));
+            }
+        }
     }
 }

@@ -126,8 +126,9 @@ impl Tuner {
         }
     }
 
+    /// True if a bonus fell.
     #[inline]
-    pub(super) fn count_eviction(&self, level: usize, age: u64, now: u64, entries: usize) {
+    pub(super) fn count_eviction(&self, level: usize, age: u64, now: u64, entries: usize) -> bool {
         let tolerance = (entries / ENTRIES_PER_LOSS).max(MIN_LOSSES) as i64;
         match self.recent_lead.load(Relaxed) {
             lead if lead > tolerance => self.recent_lead.store(tolerance, Relaxed),
@@ -136,22 +137,31 @@ impl Tuner {
         }
         add(&self.eviction_ages, age.wrapping_sub(self.bonus(level)) as i64);
         let period = (entries / TUNINGS_PER_TURNOVER).max(MIN_EVICTIONS_PER_TUNING) as i64;
-        if !(0..period).contains(&add(&self.evictions, 1)) {
-            self.tune(now, entries.max(1) as f64);
-        }
+        !(0..period).contains(&add(&self.evictions, 1)) && self.tune(now, entries.max(1) as f64)
     }
 
     #[cold]
-    fn start_again(&self) {
+    fn start_again(&self) -> bool {
         let failed_before = self.failed_tries.load(Relaxed).clamp(0, MAX_DOUBLINGS);
         let has_failed = self.lead.load(Relaxed) <= 0;
         self.failed_tries.store(if has_failed { failed_before + 1 } else { 0 }, Relaxed);
         self.pause.store(if has_failed { pause_after(failed_before) } else { 0 }, Relaxed);
         self.fade(0.0);
-        self.bonuses.iter().for_each(|bonus| bonus.store(0, Relaxed));
         for sum in [&self.evictions, &self.eviction_ages, &self.lead, &self.recent_lead] {
             sum.store(0, Relaxed);
         }
+        self.aim_at([0; LEVELS])
+    }
+
+    /// A bonus falls at once, and rises by halves. True if one fell.
+    fn aim_at(&self, aims: [u64; LEVELS]) -> bool {
+        let mut has_fallen = false;
+        for (bonus, aim) in self.bonuses.iter().zip(aims) {
+            let before = bonus.load(Relaxed);
+            bonus.store(aim.min(aim.midpoint(before)), Relaxed);
+            has_fallen |= aim < before;
+        }
+        has_fallen
     }
 
     #[cold]
@@ -163,7 +173,7 @@ impl Tuner {
     }
 
     #[cold]
-    fn tune(&self, now: u64, entries: f64) {
+    fn tune(&self, now: u64, entries: f64) -> bool {
         let evictions = self.evictions.swap(0, Relaxed).max(1) as f64;
         let base = self.eviction_ages.swap(0, Relaxed) as f64 / evictions;
         let lifetimes: PerLevel = array::from_fn(|level| base + self.bonus(level) as f64);
@@ -183,11 +193,7 @@ impl Tuner {
         let pause = self.pause.load(Relaxed).clamp(0, pause_after(MAX_DOUBLINGS));
         self.pause.store(pause - 1, Relaxed);
         let pays = pause == 0 && forecast.gain(best, lru) >= MIN_GAIN;
-        for (bonus, lifetime) in self.bonuses.iter().zip(best) {
-            // A bonus falls at once and rises by halves.
-            let aim = if pays { (lifetime - best[0]) as u64 } else { 0 };
-            bonus.store(aim.min(aim.midpoint(bonus.load(Relaxed))), Relaxed);
-        }
         self.fade((-evictions / (entries * MEMORY_TURNOVERS)).exp());
+        self.aim_at(if pays { best.map(|lifetime| (lifetime - best[0]) as u64) } else { [0; LEVELS] })
     }
 }

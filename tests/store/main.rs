@@ -3,6 +3,7 @@
 mod damage;
 mod eviction;
 mod model;
+mod policy;
 
 use std::path::{Path, PathBuf};
 

@@ -9,7 +9,10 @@ use std::sync::atomic::{
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{pages::Extent, slot::SlotSet};
-use crate::store::Metadata;
+use crate::{
+    policy::{Ranker, Usage},
+    store::Metadata,
+};
 
 pub type Id = u32;
 /// The end of a list of entries.
@@ -149,7 +152,7 @@ pub struct Entry {
     pub children: AtomicU32,
     /// The next free entry, or the next member of the group.
     pub next: AtomicU32,
-    spare: AtomicU32,
+    level: AtomicU32,
     record: [AtomicU64; RECORD_WORDS],
     pub pins: SlotSet,
 }
@@ -209,8 +212,19 @@ impl Entry {
         self.seal.store(0, Relaxed);
     }
 
+    pub fn usage(&self, priority: i8) -> Usage {
+        Usage { last_use: self.last_use.load(Relaxed), level: self.level.load(Relaxed) as u8, priority }
+    }
+
+    pub fn start_usage(&self, level: u8, now: u64) {
+        self.level.store(level.into(), Relaxed);
+        self.last_use.store(now, Relaxed);
+        self.uses.store(0, Relaxed);
+    }
+
     /// Racing readers may lose a count, which only the policy would notice.
-    pub fn touch(&self, now: u64) {
+    pub fn touch(&self, ranker: Ranker<'_>, now: u64) {
+        self.level.store(ranker.reuse(self.usage(0), now).into(), Relaxed);
         self.last_use.store(now, Relaxed);
         self.uses.store(self.uses.load(Relaxed).saturating_add(1), Relaxed);
     }

@@ -154,10 +154,15 @@ impl Writer<'_> {
             return Ok(None);
         }
         let entries = self.table.entries();
-        let rank = unit.iter().map(|member| self.rank(&entries[member.id as usize], &member.record)).max();
+        let rank =
+            unit.iter().map(|member| self.rank(&entries[member.id as usize], member.record.priority())).max();
         match rank {
             Some(rank) if rank > queued_rank => self.enqueue(id, rank).map(|()| None),
-            _ => self.remove_unit(&unit).map(|()| Some(page)),
+            _ => {
+                unit.iter().try_for_each(|member| self.note_eviction(member))?;
+                self.remove_unit(&unit)?;
+                self.lower_stale_ranks().map(|()| Some(page))
+            }
         }
     }
 

@@ -26,6 +26,8 @@ pub struct Format {
     pub seed: u64,
 }
 
+pub const PARTS: usize = Part::Links as usize + 1;
+
 /// The table's parts, in file order.
 #[derive(Clone, Copy)]
 pub enum Part {
@@ -35,8 +37,7 @@ pub enum Part {
     Kin,
     Queue,
     Positions,
-    /// Kept zero, for a policy that remembers evicted names.
-    #[expect(dead_code)]
+    Tuner,
     History,
     Bitmap,
     Links,
@@ -75,7 +76,7 @@ impl Format {
     }
 
     /// Each part's count of elements, and their size.
-    fn parts(&self) -> [(u64, u64); 9] {
+    fn parts(&self) -> [(u64, u64); PARTS] {
         let (entries, pages) = (u64::from(self.entries), u64::from(self.pages));
         [
             (1, 4096),
@@ -84,7 +85,8 @@ impl Format {
             (entries * 3, 16),
             (entries, 16),
             (entries, 4),
-            (entries, 16),
+            (1, 4360),
+            (entries * 2, 8),
             (pages.div_ceil(64), 16),
             (pages, 8),
         ]

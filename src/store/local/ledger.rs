@@ -24,6 +24,10 @@ pub struct Ledger {
     pub cursor: u32,
     pub first_free: Id,
     pub queued: u32,
+    /// The entries that are not free.
+    pub objects: u32,
+    /// How many queued ranks are still to be checked for being too high.
+    pub unchecked: u32,
 }
 
 fn system_ticks() -> u64 {
@@ -31,8 +35,17 @@ fn system_ticks() -> u64 {
 }
 
 impl Ledger {
-    pub const BLANK: Self =
-        Self { clock: 0, lead: 0, last_reap: 0, free_pages: 0, cursor: 0, first_free: NO_ID, queued: 0 };
+    pub const BLANK: Self = Self {
+        clock: 0,
+        lead: 0,
+        last_reap: 0,
+        free_pages: 0,
+        cursor: 0,
+        first_free: NO_ID,
+        queued: 0,
+        objects: 0,
+        unchecked: 0,
+    };
 
     /// Moves the clock on. It never gives one time twice, so a time can serve as a generation.
     pub fn tick(&mut self) -> u64 {
@@ -46,11 +59,11 @@ impl Ledger {
     }
 }
 
-/// Five words and their checksum.
+/// Six words and their checksum.
 #[repr(C)]
-pub struct SharedLedger([AtomicU64; 6]);
+pub struct SharedLedger([AtomicU64; 7]);
 
-fn seal(words: [u64; 5]) -> u64 {
+fn seal(words: [u64; 6]) -> u64 {
     xxh3_64(words.map(u64::to_le_bytes).as_flattened())
 }
 
@@ -58,7 +71,7 @@ impl SharedLedger {
     /// `None` if it is damaged or half written.
     pub fn load(&self) -> Option<Ledger> {
         let [words @ .., stored_seal] = self.0.each_ref().map(|word| word.load(Relaxed));
-        let [clock, lead, last_reap, pages, entries] = words;
+        let [clock, lead, last_reap, pages, entries, policy] = words;
         let (free_pages, cursor) = ((pages >> 32) as u32, pages as u32);
         let (first_free, queued) = ((entries >> 32) as Id, entries as u32);
         (stored_seal == seal(words)).then_some(Ledger {
@@ -69,6 +82,8 @@ impl SharedLedger {
             cursor,
             first_free,
             queued,
+            objects: (policy >> 32) as u32,
+            unchecked: policy as u32,
         })
     }
 
@@ -76,7 +91,14 @@ impl SharedLedger {
         let pair = |high: u32, low: u32| u64::from(high) << 32 | u64::from(low);
         let (pages, entries) =
             (pair(ledger.free_pages, ledger.cursor), pair(ledger.first_free, ledger.queued));
-        let words = [ledger.clock, ledger.lead, ledger.last_reap, pages, entries];
+        let words = [
+            ledger.clock,
+            ledger.lead,
+            ledger.last_reap,
+            pages,
+            entries,
+            pair(ledger.objects, ledger.unchecked),
+        ];
         for (stored, word) in self.0.iter().zip(words.into_iter().chain([seal(words)])) {
             stored.store(word, Relaxed);
         }

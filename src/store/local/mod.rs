@@ -16,6 +16,7 @@ mod names;
 mod object;
 mod pages;
 mod queue;
+mod rank;
 mod repair;
 mod slot;
 mod survey;
@@ -62,6 +63,7 @@ use crate::{
     key::{Name, Selector},
     memory::Copier,
     op::Control,
+    policy::{Policy, Ranker},
     sys,
 };
 
@@ -77,6 +79,7 @@ pub struct Local {
     table_faults: AtomicU64,
     /// The most bytes that all handles together may write in a day.
     daily_writes: Option<u64>,
+    policy: Policy,
 }
 
 impl Local {
@@ -96,8 +99,9 @@ impl Local {
         let table_faults = AtomicU64::new(files.mended.into());
         let daily_writes =
             url.daily_writes.or((!files.in_memory).then(|| wear::default_limit(files.format.budget)));
-        let turns = Mutex::new(());
-        let local = Self { table, table_file: files.table, arena, slot, turns, table_faults, daily_writes };
+        let (turns, policy) = (Mutex::new(()), url.policy);
+        let local =
+            Self { table, table_file: files.table, arena, slot, turns, table_faults, daily_writes, policy };
 
         // After a reboot, or in a copy of a store, the table's pages may be of different ages.
         let (stored, incarnation) =
@@ -125,6 +129,10 @@ impl Local {
         self.table.format.arena_bytes()
     }
 
+    fn ranker(&self) -> Ranker<'_> {
+        Ranker { policy: self.policy, tuner: &self.table.tuners()[0], history: self.table.history() }
+    }
+
     /// Runs a change under the writers' lock. If it meets damage, rebuilds and runs it once more.
     fn write<T>(&self, control: &Control, mut change: impl FnMut(&mut Writer<'_>) -> Sound<T>) -> Result<T> {
         let lock = Lock::acquire(&self.table, &self.slot, &self.turns, control)?;
@@ -133,7 +141,8 @@ impl Local {
             self.table.add_chore(Chore::Rebuild);
             Ledger::BLANK
         });
-        let mut writer = Writer { table: &self.table, slot: &self.slot, ledger, damaged: 0 };
+        let mut writer =
+            Writer { table: &self.table, slot: &self.slot, ranker: self.ranker(), ledger, damaged: 0 };
         let result = (writer.do_chores().and_then(|()| change(&mut writer)))
             .or_else(|Corrupt| writer.rebuild().and_then(|()| change(&mut writer)));
         if result.is_err() {
@@ -182,7 +191,7 @@ impl Local {
     }
 
     fn touch(&self, found: &Found) {
-        self.table.entries()[found.id as usize].touch(self.table.header().ledger.now());
+        self.table.entries()[found.id as usize].touch(self.ranker(), self.table.header().ledger.now());
     }
 
     /// Counts a hit in a faster tier as a use here too.

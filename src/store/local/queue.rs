@@ -1,7 +1,7 @@
 //! The eviction queue: a four-way heap of entries by rank, lowest first.
 //!
 //! Readers raise an entry's rank without the lock, so a queued rank may be too low. Eviction
-//! corrects it when the entry comes to the top.
+//! corrects it when the entry comes to the top. `lower_stale_ranks` corrects those that the policy lowered.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -16,7 +16,7 @@ const FAN_OUT: usize = 4;
 type Node = (u64, Id);
 
 impl Writer<'_> {
-    fn node(&self, position: usize) -> Sound<Node> {
+    pub fn node(&self, position: usize) -> Sound<Node> {
         self.table.queue_cells().get(position).ok_or(Corrupt)?.get()
     }
 
@@ -34,7 +34,7 @@ impl Writer<'_> {
     }
 
     /// Puts a node at a vacant position, or as far above or below it as order needs.
-    fn settle(&self, mut position: usize, node: Node) -> Sound<()> {
+    pub fn settle(&self, mut position: usize, node: Node) -> Sound<()> {
         while position > 0 {
             let above = (position - 1) / FAN_OUT;
             let parent = self.node(above)?;
@@ -89,7 +89,7 @@ impl Writer<'_> {
     }
 
     pub fn clear_queue(&mut self) {
-        self.ledger.queued = 0;
+        (self.ledger.queued, self.ledger.unchecked) = (0, 0);
         let positions = self.table.positions().iter();
         positions
             .filter(|position| position.load(Relaxed) != 0)

@@ -103,7 +103,7 @@ impl Writer<'_> {
         // After a power loss, an old entry and a newer one may both claim a page.
         require(masks().all(|(word, mask)| taken[word] & mask == 0))?;
         masks().for_each(|(word, mask)| taken[word] |= mask);
-        let rank = is_live.then(|| self.rank(entry, &found.record));
+        let rank = is_live.then(|| self.rank(entry, found.record.priority()));
         Ok(Some(Kept { hash, family: found.record.family(), rank }))
     }
 
@@ -137,6 +137,7 @@ impl Writer<'_> {
             }
         }
         table.set_high_water(kept.len() as Id);
+        self.ledger.objects = kept.iter().flatten().count() as u32;
 
         let pages = table.format.pages;
         self.ledger.free_pages = pages - taken.iter().map(|bits| bits.count_ones()).sum::<u32>();

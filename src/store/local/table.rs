@@ -17,7 +17,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::{
     cell::{Cell, Corrupt, Sound, check},
     entry::{Entry, Id},
-    format::{Format, Part},
+    format::{Format, PARTS, Part},
     ledger::SharedLedger,
     names::Bucket,
     slot::SlotSet,
@@ -25,6 +25,7 @@ use super::{
 };
 use crate::{
     Error, Result,
+    policy::Tuner,
     sys::map::{Access, Mapping},
 };
 
@@ -49,20 +50,20 @@ pub struct Header {
     pub open_slots: SlotSet,
     pub wear: Wear,
     /// Hashes of names that lately found no room.
-    pub refused: [AtomicU64; 437],
+    pub refused: [AtomicU64; 436],
 }
 
 pub struct Table {
     pub format: Format,
     mapping: Mapping,
     /// Each part's offset and count of elements.
-    parts: [(usize, usize); 9],
+    parts: [(usize, usize); PARTS],
 }
 
 macro_rules! parts {
     ($($name:ident: $part:ident of $element:ty;)*) => {
-        fn locate_parts(format: &Format) -> [(usize, usize); 9] {
-            let mut parts = [(0, 0); 9];
+        fn locate_parts(format: &Format) -> [(usize, usize); PARTS] {
+            let mut parts = [(0, 0); PARTS];
             $(
                 let (offset, count, size) = format.locate(Part::$part);
                 assert_eq!(size, size_of::<$element>());
@@ -89,6 +90,8 @@ impl Table {
         kin_cells: Kin of Cell;
         queue_cells: Queue of Cell;
         positions: Positions of AtomicU32;
+        tuners: Tuner of Tuner;
+        history: History of AtomicU64;
         bitmap: Bitmap of Cell;
         links: Links of AtomicU64;
     }

@@ -18,7 +18,7 @@ use super::{
     slot::Slot,
     table::Table,
 };
-use crate::policy::{Policy, Ranker, Tuner, Usage};
+use crate::policy::Ranker;
 
 /// Evicting walks a whole group, so its size is bounded.
 pub const MAX_GROUP: usize = 1024;
@@ -26,6 +26,7 @@ pub const MAX_GROUP: usize = 1024;
 pub struct Writer<'a> {
     pub table: &'a Table,
     pub slot: &'a Slot,
+    pub ranker: Ranker<'a>,
     pub ledger: Ledger,
     /// How many entries this writer dropped as damaged.
     pub damaged: u64,
@@ -50,21 +51,6 @@ impl<'a> Writer<'a> {
         let state = entry.state();
         require(!state.is(Phase::Free))?;
         Ok(Found { id, state, record: entry.record(self.table.format.seed, state).ok_or(Corrupt)? })
-    }
-
-    pub fn rank(&mut self, entry: &Entry, record: &Record) -> u64 {
-        let mut last_use = entry.last_use.load(Relaxed);
-        if last_use > self.ledger.clock && last_use > self.ledger.tick() {
-            last_use = self.ledger.clock;
-            entry.last_use.store(last_use, Relaxed);
-        }
-        let ranker = Ranker { policy: Policy::Lru, tuner: &Tuner::default(), history: &[] };
-        ranker.rank(Usage { last_use, level: 0, priority: record.priority() })
-    }
-
-    pub fn enqueue_found(&mut self, found: &Found) -> Sound<()> {
-        let rank = self.rank(self.table.entry(found.id)?, &found.record);
-        self.enqueue(found.id, rank)
     }
 
     /// The ids in a group, in any phase.
@@ -160,6 +146,7 @@ impl<'a> Writer<'a> {
             return self.count_child(family.parent, -1).map(|()| Reserved::NoRoom);
         };
         let (id, entry) = self.take_entry()?;
+        self.ledger.objects += 1;
         self.join_group(family.group, id)?;
         let state = State::reserved(self.ledger.tick());
         wear.add(self.ledger.clock, bytes);
@@ -186,8 +173,8 @@ impl<'a> Writer<'a> {
             return Ok(true);
         }
         entry.write_record(record, table.format.seed, *state);
-        entry.last_use.store(self.ledger.tick(), Relaxed);
-        entry.uses.store(0, Relaxed);
+        let now = self.ledger.tick();
+        entry.start_usage(self.ranker.admit(hash, false, now), now);
         entry.children.store(table.kin(Kin::ChildrenOf(hash))?, Relaxed);
         table.index(hash, *id)?;
         let is_live = entry.go_live(*state);
@@ -207,6 +194,7 @@ impl<'a> Writer<'a> {
         let family = dead.record.family();
         self.leave_group(family.group, dead.id)?;
         self.give_entry(dead.id, entry);
+        self.ledger.objects = self.ledger.objects.saturating_sub(1);
         self.dequeue(dead.id)?;
         self.free_pages(&extents)?;
         self.count_child(family.parent, -1).map(|()| true)

@@ -6,6 +6,7 @@ use super::Options;
 use crate::{
     Result,
     error::{ensure, error},
+    policy::Policy,
     sys::host,
 };
 
@@ -17,6 +18,7 @@ pub struct LocalUrl {
     pub objects: Option<u64>,
     pub mode: Option<u32>,
     pub daily_writes: Option<u64>,
+    pub policy: Policy,
     /// No path was given, so this is the user's own store.
     pub is_default: bool,
 }
@@ -32,7 +34,7 @@ impl LocalUrl {
                 "a server's URL begins with {scheme}://, and a directory's with ./"
             );
         }
-        let options = Options::parse(query, &["size", "objects", "mode", "daily_writes"])?;
+        let options = Options::parse(query, &["size", "objects", "mode", "daily_writes", "policy"])?;
         Ok(Self {
             path: parse_path(place)?,
             size: options.size("size")?,
@@ -42,6 +44,7 @@ impl LocalUrl {
                 u32::from_str_radix(text, 8).ok().filter(|mode| [0o600, 0o660, 0o666].contains(mode))
             })?,
             daily_writes: options.size("daily_writes")?,
+            policy: options.get("policy", "adaptive or lru", |text| text.parse().ok())?.unwrap_or_default(),
             is_default: place.is_empty(),
         })
     }
