@@ -1,6 +1,8 @@
 //! The kvloft tool.
 
 mod inspect;
+mod json_lines;
+mod replay;
 mod route;
 mod transfer;
 
@@ -36,6 +38,8 @@ enum Command {
     Purge(inspect::Purge),
     /// Say which worker holds how much of each query, from the workers' KV events
     Route(route::Route),
+    /// Run a trace through the resident cache, and show the hit rate at each size
+    Replay(replay::Replay),
 }
 
 /// How a command that ran to its end came out.
@@ -90,6 +94,7 @@ fn run(command: Command, out: &mut impl Write) -> Result<Verdict> {
         Command::Verify(verify) => verify.run(out),
         Command::Purge(purge) => purge.run(out),
         Command::Route(route) => route.run(out),
+        Command::Replay(replay) => replay.run(out),
     }?;
     out.flush()?;
     Ok(verdict)

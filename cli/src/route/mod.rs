@@ -18,7 +18,7 @@ use kvloft::{
 };
 use serde_json::json;
 
-use crate::{Verdict, seconds};
+use crate::{Verdict, json_lines, seconds};
 
 #[derive(Args)]
 pub struct Route {
@@ -65,12 +65,6 @@ impl Query {
     }
 }
 
-fn read_queries(path: &Path) -> Result<Vec<Query>> {
-    let text = fs::read_to_string(path)?;
-    let queries = serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}')).into_iter();
-    Ok(queries.collect::<Result<_, _>>()?)
-}
-
 /// One worker's way into the index. It sums up the rejected events, so that a long stream gives one line.
 struct Intake<'a> {
     index: &'a Index,
@@ -115,8 +109,11 @@ impl Route {
     pub fn run(self, out: &mut impl Write) -> Result<Verdict> {
         let index =
             Index::new(Options { count_copies: self.count_copies, ..Options::new(self.block_tokens) })?;
-        let queries =
-            read_queries(&self.queries).with_context(|| format!("cannot read {:?}", self.queries))?;
+        let mut queries: Vec<Query> = Vec::new();
+        json_lines::read(&self.queries, |query| {
+            queries.push(query);
+            Ok(())
+        })?;
         self.take_events(&index)?;
         let workers = (0..self.events.len() as u64).map(|id| Worker { id, rank: 0 });
         let candidates: Vec<_> =
