@@ -13,6 +13,7 @@ use serde::de::DeserializeOwned;
 const MAX_LINE_MIB: u64 = 128;
 
 fn parse<T: DeserializeOwned>(line: &str) -> Result<T> {
+    ensure!(!line.starts_with('['), "it holds a JSON array; put one object on each line");
     serde_json::from_str(line).map_err(|error| {
         // The parser has seen one line only, and would call it the first.
         let column = error.column();
@@ -29,10 +30,8 @@ pub fn read<T: DeserializeOwned>(path: &Path, mut take: impl FnMut(T) -> Result<
         let bytes = text.by_ref().take((MAX_LINE_MIB << 20) + 1).read_line(&mut line)? as u64;
         ensure!(bytes <= MAX_LINE_MIB << 20, "it is longer than {MAX_LINE_MIB} MiB, which is the limit");
         // Files that were joined keep their byte order marks.
-        let object = line.trim_start_matches('\u{feff}').trim_end();
-        if !object.is_empty() {
-            take(parse(object)?)?;
-        }
+        let objects = line.trim_start_matches('\u{feff}').split('\r').map(str::trim_end);
+        objects.filter(|object| !object.is_empty()).try_for_each(|object| take(parse(object)?))?;
         Ok(bytes > 0)
     };
     let mut number = 1;

@@ -152,6 +152,7 @@ fn bad_input_is_named() {
         ("{\"timestamp\": 0}", "line 3: missing field `hash_ids`"),
         ("{\"hash_ids\": [1.5]}", "line 3: the id 1.5 is not an integer"),
         ("{\"hash_ids\": [\"\\u001b[2J\"]}", "line 3: invalid type: string"),
+        ("[{\"hash_ids\": [1]}]", "line 3: it holds a JSON array"),
         ("timestamp,hash_ids", "line 3"),
     ] {
         says(replay(format!("{good}\n{bad}\n{good}"), &["--blocks", "10"]), cause);

@@ -1103,12 +1103,13 @@ kvloft_status kvloft_store_connect(const char *url,
                                    const struct kvloft_store_options *options,
                                    struct kvloft_store **out_store);
 
-// Waits for operations to retire and for writes behind, and frees the handle. `KVLOFT_ERROR_TIMEOUT` says
-// in its message whether memory is still in use; each operation still tells when it has retired. Caches,
-// borrows, reservations and operations stay valid, and keep the store open.
+// Waits for operations to retire and for writes behind, and frees the handle. At the timeout,
+// `KVLOFT_ERROR_BUSY` says that some operation still uses its memory, and `KVLOFT_ERROR_TIMEOUT` that none
+// does but writes were left. Caches, borrows, reservations and operations stay valid, and keep the store open.
 //
 // Threads: any, as the handle's only user. Takes `store`, whatever the status.
-kvloft_status kvloft_store_close(struct kvloft_store *store, uint32_t timeout_ms);
+kvloft_status kvloft_store_close(struct kvloft_store *store,
+                                 uint32_t timeout_ms);
 
 // Waits for the writes that were submitted, or went behind to slower tiers, before this call. Those that
 // were dropped are counted in each tier's stats.
@@ -1146,6 +1147,7 @@ kvloft_status kvloft_store_batch_get(const struct kvloft_store *store,
                                      struct kvloft_op **out_op);
 
 // Stores objects in order, evicting to make room. A put never replaces: the first writer of a name wins.
+// A stack does not ask its servers first, so give a name the same bytes every time.
 // The status is an error only if some item's outcome is `KVLOFT_ITEM_FAILED`.
 //
 // Threads: any. Borrows the items and their memory until it returns, or until `*out_op` has retired.
@@ -1189,7 +1191,7 @@ kvloft_status kvloft_store_register(const struct kvloft_store *store,
 kvloft_status kvloft_store_unregister(const struct kvloft_store *store, uint64_t region);
 
 // Sets aside `item->size` bytes for the item, to be written in place. `*out_reservation` is NULL when there
-// is nothing to write: the outcome is then done (the name is there already) or no room.
+// is nothing to write: the outcome is then done (the name is there already), no room or write limit.
 //
 // Threads: any. Keeps no pointer. End the reservation with `kvloft_reservation_commit` or `_abort`.
 kvloft_status kvloft_store_reserve(const struct kvloft_store *store,

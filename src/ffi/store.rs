@@ -84,9 +84,9 @@ pub unsafe extern "C" fn kvloft_store_connect(
     })
 }
 
-/// Waits for operations to retire and for writes behind, and frees the handle. `KVLOFT_ERROR_TIMEOUT` says
-/// in its message whether memory is still in use; each operation still tells when it has retired. Caches,
-/// borrows, reservations and operations stay valid, and keep the store open.
+/// Waits for operations to retire and for writes behind, and frees the handle. At the timeout,
+/// `KVLOFT_ERROR_BUSY` says that some operation still uses its memory, and `KVLOFT_ERROR_TIMEOUT` that none
+/// does but writes were left. Caches, borrows, reservations and operations stay valid, and keep the store open.
 ///
 /// Threads: any, as the handle's only user. Takes `store`, whatever the status.
 #[unsafe(no_mangle)]
@@ -193,6 +193,7 @@ pub unsafe extern "C" fn kvloft_store_batch_get(
 }
 
 /// Stores objects in order, evicting to make room. A put never replaces: the first writer of a name wins.
+/// A stack does not ask its servers first, so give a name the same bytes every time.
 /// The status is an error only if some item's outcome is `KVLOFT_ITEM_FAILED`.
 ///
 /// Threads: any. Borrows the items and their memory until it returns, or until `*out_op` has retired.

@@ -1,6 +1,9 @@
 // A real valkey-server that is killed, frozen, filled and tampered with. SIGPIPE keeps its default action.
 #include "servers.h"
 
+#include <fcntl.h>
+#include <pthread.h>
+
 #define URL "redis://:s3cr%40t@127.0.0.1:7001"
 
 static pid_t server;
@@ -65,6 +68,7 @@ static void a_full_server_has_no_room(kvloft_store *store) {
         CHECK(i < 10);
     }
     CHECK(outcome == KVLOFT_ITEM_NO_ROOM && !stats_of(store).is_down && get_seeded(store, "fill/0", MIB, 0) == KVLOFT_ITEM_DONE);
+    CHECK(put_seeded(store, "fill/0", MIB, 0) == KVLOFT_ITEM_DONE);
     command("CONFIG SET maxmemory 0");
     purge_prefix(store, "");
 }
@@ -72,6 +76,71 @@ static void a_full_server_has_no_room(kvloft_store *store) {
 static void a_dropped_connection_is_made_again(kvloft_store *store) {
     command("CLIENT KILL TYPE normal");
     CHECK(put_seeded(store, "large", 8 * MIB, 1) == KVLOFT_ITEM_DONE);
+}
+
+static void *purge_all(void *store) { return purge_prefix(store, ""), NULL; }
+
+static void a_pull_into_a_slower_tier_does_not_undo_a_purge(kvloft_store *remote) {
+    char url[4096];
+    snprintf(url, sizeof url, "%s;file://%s/slower?size=1M", URL, getenv("SCRATCH"));
+    kvloft_store *stack = connect_to_argument(url);
+    kvloft_item item = item_of("pulled", NULL, 0);
+    kvloft_borrow *borrow;
+    pthread_t purger;
+    CHECK(can_put(remote, "pulled"));
+    // The purge gets through the directory, and waits for the server, which still answers reads.
+    command("CLIENT PAUSE 500 WRITE");
+    CHECK(pthread_create(&purger, NULL, purge_all, stack) == 0 && usleep(100000) == 0);
+    OK(kvloft_store_borrow(stack, &item, sizeof item, 0, &borrow));
+    CHECK(pthread_join(purger, NULL) == 0 && !exists(stack, "pulled"));
+    OK(kvloft_borrow_release(borrow) | kvloft_store_close(stack, 0));
+}
+
+static void a_put_that_timed_out_does_not_undo_a_purge(void) {
+    // With no password to send first, the purge overtakes the rest of the put.
+    command("CONFIG SET requirepass \"\"");
+    kvloft_store *store = connect_to_argument("redis://127.0.0.1:7001");
+    kvloft_item item = item_of("late", filled(MIB, 1), MIB);
+    pthread_t purger;
+    freeze(server);
+    FAILS(kvloft_store_batch_put(store, &item, 1, sizeof item, 100, NULL), TIMEOUT, "redis://");
+    CHECK(pthread_create(&purger, NULL, purge_all, store) == 0 && usleep(100000) == 0);
+    thaw(server);
+    CHECK(pthread_join(purger, NULL) == 0 && usleep(200000) == 0 && purge_prefix(store, "late") == 0);
+    OK(kvloft_store_close(store, 0));
+    command("CONFIG SET requirepass s3cr@t");
+    free(item.data);
+}
+
+static void a_digest_keeps_its_timeout(void) {
+    kvloft_store *store = connect_to_argument(URL);
+    kvloft_digest digest;
+    freeze(server);
+    const double start = now_ms();
+    FAILS(kvloft_digest_file(store, getenv("VALKEY_SERVER"), 100, &digest), TIMEOUT, "100ms");
+    CHECK(now_ms() - start < 4000);
+    thaw(server);
+    OK(kvloft_store_close(store, 0));
+}
+
+static void short_timeouts_open_the_breaker_too(void) {
+    kvloft_store *stack = stack_over(URL);
+    freeze(server);
+    for (int i = 0; i < 8; i++) failed_query(stack, 50);
+    CHECK(tier_stats(stack, 1).is_down);
+    thaw(server);
+    OK(kvloft_store_close(stack, 0));
+}
+
+static void a_patient_purge_does_not_wait_for_a_tier_that_is_down(void) {
+    kvloft_store *store;
+    OK(kvloft_store_connect(URL, &(kvloft_store_options){.struct_size = sizeof(kvloft_store_options), .timeout_ms = 300}, &store));
+    freeze(server);
+    CHECK(failed_query(store, 300) == KVLOFT_ERROR_TIMEOUT && stats_of(store).is_down);
+    kvloft_purge_request purge = {.struct_size = sizeof purge, .prefix = "", .timeout_ms = 30000};
+    FAILS(kvloft_store_purge(store, &purge, NULL), TIMEOUT, "7001: the timeout of 300ms");
+    thaw(server);
+    OK(kvloft_store_close(store, 0));
 }
 
 static void nothing_waits_behind_a_frozen_server(void) {
@@ -105,6 +174,34 @@ static void nothing_waits_behind_a_frozen_server(void) {
     free(bytes);
 }
 
+static void a_read_does_not_wait_to_promote(void) {
+    const size_t size = 128 * MIB;
+    const char *memory = getenv("SCRATCH");
+    char text[8192];
+    kvloft_store *slow = connect_to(memory, "below?size=140M");
+    snprintf(text, sizeof text, "above?size=140M;%s/below", memory);
+    kvloft_store *stack = connect_to(memory, text);
+    kvloft_item item = item_of("a", filled(size, 1), size);
+    OK(kvloft_store_batch_put(slow, &item, 1, sizeof item, 0, NULL));
+
+    // As a frozen writer leaves it: a token in the lock word, and a lock on that token's byte.
+    snprintf(text, sizeof text, "%s/above/kvloft.table", memory);
+    const int table = open(text, O_RDWR);
+    const uint32_t token = 1;
+    struct flock byte = {.l_type = F_WRLCK, .l_start = 1024 + token, .l_len = 1};
+    CHECK(fcntl(table, F_OFD_SETLK, &byte) == 0 && write(table, &token, sizeof token) == sizeof token);
+    // To wait as long as the copy may take would be a second each time.
+    double best = 1e9;
+    for (int i = 0; i < 5 && best > 900; i++) {
+        const double start = now_ms();
+        OK(kvloft_store_batch_get(stack, &item, 1, sizeof item, 0, NULL));
+        best = now_ms() - start;
+    }
+    CHECK(best <= 900 && item.outcome == KVLOFT_ITEM_DONE && stats_of(stack).objects == 0);
+    OK(close(table) | kvloft_store_close(stack, 0) | kvloft_store_close(slow, 0));
+    free(item.data);
+}
+
 int main(void) {
     static int warnings;
     OK(kvloft_set_log(refuse_a_password, &warnings, KVLOFT_LOG_DEBUG));
@@ -115,9 +212,15 @@ int main(void) {
     tampering_is_found(store);
     a_full_server_has_no_room(store);
     a_dropped_connection_is_made_again(store);
+    a_pull_into_a_slower_tier_does_not_undo_a_purge(store);
+    a_put_that_timed_out_does_not_undo_a_purge();
     OK(kvloft_store_close(store, 0));
     a_stack_outlives_a_frozen_server(URL, server);
+    a_digest_keeps_its_timeout();
+    short_timeouts_open_the_breaker_too();
+    a_patient_purge_does_not_wait_for_a_tier_that_is_down();
     nothing_waits_behind_a_frozen_server();
+    a_read_does_not_wait_to_promote();
     CHECK(warnings > 0);
     return 0;
 }

@@ -1,6 +1,9 @@
 //! Calls that look at every entry: list, stats, verify and purge.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use super::{
     Local,
@@ -114,9 +117,10 @@ impl Local {
         Ok(stats)
     }
 
-    pub fn verify(self: &Arc<Self>, control: &Control) -> Result<Verification> {
+    /// `patience` is how long it waits for the lock.
+    pub fn verify(self: &Arc<Self>, patience: Duration, control: &Control) -> Result<Verification> {
         self.table.add_chore(Chore::Rebuild);
-        self.write(control, |_| Ok(()))?;
+        self.write(&control.step(patience), |_| Ok(()))?;
         let mut report = Verification::default();
         for (id, entry) in self.table.used_entries() {
             let Some(found) = self.survey(id, entry).filter(|found| found.state.is(Phase::Live)) else {
@@ -140,8 +144,9 @@ impl Local {
         let (matches, mut count) = (selector.matcher(), 0);
         let scan = self.table.used_entries().try_for_each(|(id, entry)| {
             // Reservations die too, or their commits would bring purged state back.
-            if let Some(found) = self.survey(id, entry).filter(|found| matches(found.record.name())) {
-                count += u64::from(entry.kill(found.state) && found.state.is(Phase::Live));
+            let state = entry.state();
+            if !state.is(Phase::Free) && matches(entry.unchecked_record().name()) {
+                count += u64::from(entry.kill(state) && state.is(Phase::Live));
             }
             control.check_at(id as usize)
         });
