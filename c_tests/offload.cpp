@@ -48,6 +48,10 @@ void write_back_saves_what_is_evicted(const std::string &directory) {
     }
     CHECK((cache.evict_pages(2 * page, 2).pages == Numbers{3, 2} && store.stats().objects == 2));
     engine.filled({2, 3}, 99);
+    {
+        const auto unfinished = engine.pool.writable_view(Numbers{2});
+        THROWS(publish(cache, "z", {2}), BUSY, "page 2 is busy");
+    }
 
     auto sequence = cache.sequence(prompt("abcde"));
     auto lease = cache.acquire(sequence);

@@ -121,6 +121,8 @@ impl Cache {
         if pages.is_empty() {
             return Ok(Placed::default());
         }
+        // A page that a load or a view is still writing holds no block yet.
+        resident.options.pool.iter().try_for_each(|pool| pool.read(pages).map(drop))?;
         let (_offloading, mut held) = (self.offloading(), sequence.hold.lock());
         let (placed, departed) =
             resident.publish((&sequence.content, &mut held), (first_block, pages), marks)?;
@@ -198,6 +200,7 @@ impl Cache {
     ) -> Result<Fetch> {
         self.options.check_unsharded("fetch")?;
         ensure!(marks.classes != 0, Invalid, "the class mask is empty");
+        lease.resident()?.hold.check_is_of(self.resident()?)?;
         let pages = self.pool()?.write(pages)?;
         self.check_loadable(&pages)?;
         let mut load = Load::new(&lease, 0, &pages)?;

@@ -5,8 +5,6 @@ mod exact;
 pub mod filter;
 #[allow(unsafe_code)]
 mod lock;
-#[allow(unsafe_code)]
-mod prefetch;
 mod random;
 mod select;
 mod stream;
@@ -24,7 +22,7 @@ use crate::{
     Error, Result,
     event::{self, Tier, Worker},
     key::routing::{LazyHashes, Prompt, check_block_tokens},
-    sys,
+    sys::{self, prefetch},
 };
 
 const DEFAULT_MAX_BYTES: usize = 4 << 30;

@@ -241,10 +241,13 @@ impl Store {
     /// caches that were opened on this connection.
     pub fn purge(&self, selector: &Selector<'_>, control: &Control) -> Result<u64> {
         let others: Vec<_> = self.0.purgeables.lock().iter().filter_map(Weak::upgrade).collect();
-        others.iter().try_for_each(|other| other.purge(selector, control).map(drop))?;
+        let purge_others = || others.iter().try_for_each(|other| other.purge(selector, control).map(drop));
+        purge_others()?;
         self.0.queue.wait_for(Lane::Write, Until::Done, control)?;
         self.purge_claims(selector);
-        self.0.stack.purge(selector, control)
+        let count = self.0.stack.purge(selector, control)?;
+        // They may have fetched from the store while it was being purged.
+        purge_others().map(|()| count)
     }
 
     /// Removes an object and the rest of its group, unless one of them is pinned.

@@ -9,5 +9,6 @@ pub mod host;
 pub mod map;
 pub mod mooncake;
 pub mod net;
+pub mod prefetch;
 pub mod thread;
 pub mod words;

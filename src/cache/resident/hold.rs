@@ -31,8 +31,12 @@ impl Hold {
         tree.node(self.tail).class == PURGED
     }
 
-    pub(super) fn check_is_of(&self, resident: &Arc<Resident>) -> Result<()> {
-        ensure!(Arc::ptr_eq(&self.resident, resident), Invalid, "the sequence holds another cache's pages");
+    pub(in crate::cache) fn check_is_of(&self, resident: &Arc<Resident>) -> Result<()> {
+        ensure!(
+            Arc::ptr_eq(&self.resident, resident),
+            Invalid,
+            "the sequence or lease holds another cache's pages"
+        );
         Ok(())
     }
 
@@ -147,7 +151,7 @@ impl Resident {
             let tail = tail.unwrap_or_else(|| tree.root(content.tenant));
             tree.pin(tail);
             tree.count_lease(tail, 1);
-            self.tick(tree, blocks);
+            tree.tick(blocks);
             tree.reuse(tail, blocks);
             Ok(Hold { resident: self.clone(), tail, blocks, is_lease: true })
         })
@@ -163,7 +167,7 @@ impl Resident {
                 && blocks > held.blocks
             {
                 tree.pin(tail);
-                self.tick(tree, blocks - held.blocks);
+                tree.tick(blocks - held.blocks);
                 tree.reuse(tail, blocks - std::mem::replace(&mut held.blocks, blocks));
                 tree.unpin(std::mem::replace(&mut held.tail, tail));
             }

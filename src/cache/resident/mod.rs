@@ -60,8 +60,6 @@ pub struct ResidentOptions {
     /// What leases may pin together. The default is half of `max_bytes`, or one lease of any size.
     pub max_leased_bytes: Option<u64>,
     pub policy: Policy,
-    /// The policy's time, in any unit. The default is a count of the blocks stored and used.
-    pub clock: Option<Arc<dyn Fn() -> u64 + Send + Sync>>,
     /// Keep events until they are taken.
     pub events: bool,
 }
@@ -77,7 +75,6 @@ impl ResidentOptions {
             max_bytes: None,
             max_leased_bytes: None,
             policy: Policy::default(),
-            clock: None,
             events: false,
         }
     }
@@ -138,14 +135,6 @@ impl Resident {
         let result = body(&mut tree);
         tree.is_torn = false;
         result
-    }
-
-    /// No two uses share a time, so that their order is kept.
-    fn tick(&self, tree: &mut Tree, blocks: usize) {
-        tree.now = match &self.options.clock {
-            Some(clock) => clock().max(tree.now + 1),
-            None => tree.now + blocks.max(1) as u64,
-        };
     }
 
     fn bytes(&self, blocks: usize) -> u64 {

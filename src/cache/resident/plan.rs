@@ -90,11 +90,12 @@ impl Tree {
             let (before, mut victim) = (victims.len(), (id, is_listed));
             // The blocks of one request mostly rank alike, and then go without being ranked.
             let exposed = loop {
-                let Node { page, parent, .. } = *self.node(victim.0);
+                let Node { key, page, parent, .. } = *self.node(victim.0);
                 if is_busy(page) {
                     break None;
                 }
                 victims.push(victim);
+                self.prefetch_bucket(key);
                 let node = self.node_mut(parent);
                 node.children -= 1;
                 if !node.is_evictable() {
@@ -155,7 +156,12 @@ impl Tree {
     /// Evicts what was planned. The policy learns only from evictions `for_room`.
     pub fn carry_out(&mut self, for_room: bool, freed: &mut PageList) {
         let mut victims = std::mem::take(&mut self.plan.victims);
-        let (entries, first, mut bereft) = (self.blocks, freed.len(), SmallVec::<[Id; 16]>::new());
+        let (first, mut bereft) = (freed.len(), SmallVec::<[Id; 16]>::new());
+        // A loop of its own has no branch to mispredict, so its cache misses overlap.
+        let (ranker, nodes) = (self.learning.ranker(), victims.iter().map(|&(id, _)| self.node(id)));
+        for node in nodes.filter(|node| for_room && node.class != PURGED) {
+            ranker.evict(halves(node.key)[1], node.usage(0), self.now, self.blocks);
+        }
         self.blocks -= victims.len();
         freed.resize(first + victims.len(), 0);
         for (index, (page, &(id, is_listed))) in freed[first..].iter_mut().zip(&victims).enumerate() {
@@ -170,9 +176,6 @@ impl Tree {
             self.classes.get(node.class).blocks -= 1;
             self.owned.flip(node.page);
             if node.class != PURGED {
-                if for_room {
-                    self.learning.ranker().evict(halves(node.key)[1], node.usage(0), self.now, entries);
-                }
                 self.journal.iter_mut().for_each(|journal| journal.removed(node.key));
             }
             self.free(id);

@@ -10,6 +10,8 @@ use super::{
 };
 use crate::{Result, cache::sequence::Content, key::Key};
 
+const PREFETCHED: usize = 64;
+
 /// What became of the pages of a publish. In order, they were duplicates, then stored, then refused. A
 /// refused page stays the engine's.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -76,6 +78,7 @@ impl Resident {
         let digests = &content.chain.digests(end)[..end];
         self.with(|tree| {
             let known = held.as_ref().map_or(0, |held| held.blocks);
+            digests[first..].iter().take(PREFETCHED).for_each(|digest| tree.prefetch_bucket(digest.into()));
             let (found, tail) = tree.longest(digests, known);
             if found < first || held.as_ref().is_some_and(|held| held.is_purged(tree)) {
                 return Ok(());
@@ -91,7 +94,7 @@ impl Resident {
             // Nothing fails from here on.
             let tail = tail.unwrap_or_else(|| tree.root(content.tenant));
             tree.pin(tail);
-            self.tick(tree, end.saturating_sub(known));
+            tree.tick(end.saturating_sub(known));
             tree.reuse(tail, found.saturating_sub(known));
             for (page, resident) in
                 pages.iter_mut().zip(resident).filter(|(page, resident)| **page != *resident)

@@ -17,7 +17,7 @@ use crate::{
     error::{ensure, error},
     key::{Digest, Key, Tenant},
     policy::{Policy, Ranker, Tuner, Usage},
-    sys,
+    sys::{self, prefetch::prefetch},
 };
 
 pub type Id = u32;
@@ -110,7 +110,7 @@ pub struct Tree {
     pub owned: Owned,
     pub journal: Option<Journal>,
     pub plan: Plan,
-    /// The policy's time.
+    /// The policy's time: a count of the blocks that were stored and used.
     pub now: u64,
     /// Purged ones included.
     pub blocks: usize,
@@ -148,6 +148,11 @@ impl Tree {
         })
     }
 
+    /// No two requests share a time, so that their order is kept.
+    pub fn tick(&mut self, blocks: usize) {
+        self.now += blocks.max(1) as u64;
+    }
+
     pub fn node(&self, id: Id) -> &Node {
         &self.nodes[id as usize]
     }
@@ -183,6 +188,10 @@ impl Tree {
     fn bucket(&self, key: Key) -> usize {
         let hash = halves(key)[0].wrapping_mul(self.seed | 1);
         ((u128::from(hash) * self.buckets.len() as u128) >> 64) as usize
+    }
+
+    pub fn prefetch_bucket(&self, key: Key) {
+        prefetch(self.buckets.as_ptr().wrapping_add(self.bucket(key)));
     }
 
     fn bucket_from(&self, first: Id) -> impl Iterator<Item = Id> {

@@ -1,7 +1,7 @@
 //! Asks for a cache line before it is needed.
 
 #[inline(always)]
-pub(super) fn prefetch<T>(place: *const T) {
+pub fn prefetch<T>(place: *const T) {
     // SAFETY: a prefetch reads nothing and cannot fault, and every CPU of these kinds has it.
     unsafe {
         #[cfg(target_arch = "x86_64")]
