@@ -8,7 +8,9 @@ namespace {
 constexpr uint32_t n_pages = 24;
 constexpr size_t page = 64 * KIB;
 
-kvloft::Store connect(const std::string &directory) { return kvloft::Store::connect(directory + "?size=16MiB"); }
+kvloft::Store connect(const std::string &directory) {
+    return kvloft::Store::connect(directory + "?size=16MiB");
+}
 
 // An engine's memory. A page of it is filled from a seed.
 struct Memory {
@@ -32,7 +34,8 @@ struct Memory {
 
 struct Engine : Memory {
     Engine(const kvloft::Store &store, uint32_t offload)
-        : Memory(store), cache(identity(), options().store(store), kvloft::ResidentOptions(pool).offload(offload)) {}
+        : Memory(store),
+          cache(identity(), options().store(store), kvloft::ResidentOptions(pool).offload(offload)) {}
 
     kvloft::ResidentCache cache;
 };
@@ -41,7 +44,8 @@ void write_back_saves_what_is_evicted(const std::string &directory) {
     const auto store = connect(directory);
     Engine engine(store, KVLOFT_OFFLOAD_WRITE_BACK);
     const auto &cache = engine.cache;
-    CHECK(publish(cache, "abcd", engine.filled({0, 1, 2, 3}, 10)).n_stored == 4 && store.stats().objects == 0);
+    CHECK(publish(cache, "abcd", engine.filled({0, 1, 2, 3}, 10)).n_stored == 4 &&
+          store.stats().objects == 0);
     {
         const auto view = engine.pool.view(Numbers{3});
         CHECK(cache.evict_pages(page, 1).outcome == KVLOFT_EVICT_SHORT);
@@ -79,7 +83,8 @@ void requests_for_one_prefix_share_a_load(const std::string &directory) {
         for (uint32_t at = 0; at < n_pages; at += 4)
             fetches.push_back(reader.cache.fetch(leases[at / 4], Numbers{at, at + 1, at + 2, at + 3}));
         size_t stored = 0, freed = 0;
-        for (const auto &fetch : fetches) stored += fetch.finish().n_stored, freed += fetch.finish().freed.size();
+        for (const auto &fetch : fetches)
+            stored += fetch.finish().n_stored, freed += fetch.finish().freed.size();
         // Only the pages of the one load were written to.
         const size_t written = reader.bytes.size() - std::count(reader.bytes.begin(), reader.bytes.end(), 0);
         CHECK(stored == 4 && freed == 20 && written <= 4 * page);
@@ -190,7 +195,8 @@ void two_ranks_share_one_match(const std::string &directory) {
     auto sequence = leader.sequence(prompt("abcd"));
 
     // Block 0 is resident only, and the other rank has not saved block 3.
-    CHECK(publish(leader, "a", {0}).n_stored == 1 && obey({Order::save, 1, 3, {1, 2, 3}}, 0, memory, own) == 3);
+    CHECK(publish(leader, "a", {0}).n_stored == 1 &&
+          obey({Order::save, 1, 3, {1, 2, 3}}, 0, memory, own) == 3);
     CHECK(leader.match(sequence).n_tokens == 4 && tell({Order::save, 1, 2, {1, 2}}) == 2);
     auto lease = leader.acquire(sequence);
     CHECK(lease.match().resident_tokens == 4 && lease.tokens() == 12);

@@ -21,12 +21,14 @@ void a_publish_says_what_happened() {
     Numbers own = {1, 5, 6, 7};
     auto placed = cache.publish_pages(sequence, 0, own);
     CHECK(placed.n_duplicate == 2 && placed.n_stored == 2 && placed.freed == Numbers{5});
-    CHECK((own == Numbers{1, 2, 6, 7} && sequence.pages() == own && cache.stats().resident_bytes == 5 * page));
+    CHECK(
+        (own == Numbers{1, 2, 6, 7} && sequence.pages() == own && cache.stats().resident_bytes == 5 * page));
     CHECK(publish(cache, "ab", {8, 9}).outcome == KVLOFT_PUBLISH_DUPLICATE);
 
     CHECK(publish(cache, "q", {8}, {1, -1, {}}).outcome == KVLOFT_PUBLISH_REFUSED);
     placed = publish(cache, "qr", {8, 9});
-    CHECK(placed.n_stored == 1 && placed.n_refused == 1 && placed.n_displaced == 1 && placed.freed == Numbers{3});
+    CHECK(placed.n_stored == 1 && placed.n_refused == 1 && placed.n_displaced == 1 &&
+          placed.freed == Numbers{3});
     CHECK(publish(cache, "mn", {9}).n_refused == 1);
 
     THROWS(publish(cache, "st", {9, 6}), INVALID, "page 6 holds another resident block");
@@ -88,7 +90,8 @@ void leases_pin_expire_and_have_a_budget() {
     idle.renew(5ms);
     await([&] { return cache.stats().pinned_bytes == 3 * page; });
     THROWS(idle.consume(other), STALE, "expired");
-    CHECK((cache.stats().expired_leases == 1 && resident(cache, "xy") == 2 && evict(cache, 9) == Numbers{5, 4}));
+    CHECK((cache.stats().expired_leases == 1 && resident(cache, "xy") == 2 &&
+           evict(cache, 9) == Numbers{5, 4}));
 
     kvloft_match_request request{};
     request.struct_size = sizeof request;
@@ -165,7 +168,8 @@ void bad_options_are_named() {
     THROWS(open(pages().max_bytes(page - 1)), INVALID, "less than one page");
     THROWS(open(pages().policy(9)), INVALID, "policy is 9");
     THROWS(open(pages().offload(KVLOFT_OFFLOAD_WRITE_BACK)), INVALID, "needs a store and a pool");
-    THROWS(ResidentCache(identity(), options().space(KVLOFT_SPACE_CHECKPOINTS), pages()), UNSUPPORTED, "space");
+    THROWS(ResidentCache(identity(), options().space(KVLOFT_SPACE_CHECKPOINTS), pages()), UNSUPPORTED,
+           "space");
 }
 
 }  // namespace

@@ -45,7 +45,8 @@ inline size_t resident(const kvloft::Cache &cache, std::string_view blocks, cons
 
 template <class Condition>
 void await(Condition holds) {
-    for (const double start = now_ms(); !holds(); std::this_thread::sleep_for(1ms)) CHECK(now_ms() < start + 20000);
+    for (const double start = now_ms(); !holds(); std::this_thread::sleep_for(1ms))
+        CHECK(now_ms() < start + 20000);
 }
 
 #endif

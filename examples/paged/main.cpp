@@ -34,10 +34,15 @@ struct Totals {
 class Engine {
 public:
     Engine(HostMemory &memory, const std::string &url, uint32_t order)
-        : memory_(memory), order_(order), store_(kvloft::Store::connect(url)),
+        : memory_(memory),
+          order_(order),
+          store_(kvloft::Store::connect(url)),
           pool_(store_, order, tensors(), {n_pages, n_layers, 2, part_bytes, KVLOFT_ELEMENT_BF16}),
           // The identity has the order of a stored block's elements, and nothing about the pool's strides.
-          cache_(kvloft::Identity().add("weights", "toy").add("kv", "bf16").add("block", "layer,part,token,head,dim"),
+          cache_(kvloft::Identity()
+                     .add("weights", "toy")
+                     .add("kv", "bf16")
+                     .add("block", "layer,part,token,head,dim"),
                  kvloft::CacheOptions().block_tokens(block_tokens).store(store_),
                  kvloft::ResidentOptions(pool_).offload(KVLOFT_OFFLOAD_WRITE_THROUGH)),
           free_(n_pages) {
@@ -155,16 +160,20 @@ private:
 
 int main(int argc, char **argv) try {
     const std::string layout = argc == 4 || argc == 5 ? argv[2] : "";
-    const long n_tokens = layout.empty() ? 0 : std::atol(argv[3]), n_chats = argc == 5 ? std::atol(argv[4]) : 1;
+    const long n_tokens = layout.empty() ? 0 : std::atol(argv[3]),
+               n_chats = argc == 5 ? std::atol(argv[4]) : 1;
     const long most_tokens = n_pages * block_tokens - turns * turn_tokens;
     if ((layout != "part-page" && layout != "page-part") || n_tokens < 1 || n_tokens > most_tokens ||
         n_chats < 1 || n_chats > 1000) {
-        std::fprintf(stderr, "usage: paged URL part-page|page-part TOKENS [CHATS], with 1 to %ld tokens and 1 to 1000 chats\n",
-                     most_tokens);
+        std::fprintf(
+            stderr,
+            "usage: paged URL part-page|page-part TOKENS [CHATS], with 1 to %ld tokens and 1 to 1000 chats\n",
+            most_tokens);
         return 2;
     }
     const auto memory = best_memory();
-    Engine engine(*memory, argv[1], layout == "page-part" ? KVLOFT_ORDER_LAYER_PAGE_PART : KVLOFT_ORDER_LAYER_PART_PAGE);
+    Engine engine(*memory, argv[1],
+                  layout == "page-part" ? KVLOFT_ORDER_LAYER_PAGE_PART : KVLOFT_ORDER_LAYER_PART_PAGE);
     Numbers chats(n_chats);
     std::iota(chats.begin(), chats.end(), 1);
     std::minstd_rand arrivals;
@@ -178,7 +187,8 @@ int main(int argc, char **argv) try {
     }
     const Totals &totals = engine.finish();
     std::printf("%s: %zu blocks resident, %zu loaded, %zu prefilled, %zu evicted; output %016" PRIx64 "\n",
-                memory->name(), totals.resident, totals.loaded, totals.prefilled, totals.evicted, totals.output);
+                memory->name(), totals.resident, totals.loaded, totals.prefilled, totals.evicted,
+                totals.output);
 } catch (const std::exception &error) {
     std::fprintf(stderr, "paged: %s\n", error.what());
     return 1;

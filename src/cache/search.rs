@@ -222,3 +222,29 @@ impl Cache {
         Ok((self.in_tokens(range, &found), Lease::new(sequence, hold, pins)))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        cache::{CacheOptions, Marks, ResidentOptions},
+        key::Identity,
+    };
+
+    #[test]
+    fn keys_are_derived_only_as_far_as_a_match_goes() -> Result<()> {
+        let options = CacheOptions {
+            block_tokens: 2,
+            resident: Some(ResidentOptions::new(20)),
+            ..CacheOptions::default()
+        };
+        let cache = Cache::open(None, Identity::default().add(b"weights", b"test")?, options)?;
+        let (earlier, sequence) = (cache.sequence_of_ids(&[7; 20])?, cache.sequence_of_ids(&[7; 1000])?);
+        cache.publish_pages(&earlier, 0, &mut Vec::from_iter(0..20), Marks::default(), None)?;
+        let derived = || sequence.content.chain.digests(0).len();
+        assert_eq!(derived(), 0);
+        assert_eq!(cache.find(&sequence, Query::default(), &cache.control(None))?.n_tokens, 40);
+        assert!(derived() <= 40);
+        Ok(())
+    }
+}

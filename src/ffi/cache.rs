@@ -280,7 +280,7 @@ unsafe fn publish_pages(cache: &Cache, given: &kvloft_publish_request) -> Result
     let is_plain = given.space | given.shard | given.variant == 0;
     ensure!(is_plain, Unsupported, "resident pages are clean, of space 0, and stand for every shard");
     let (count, marks) = (given.n_pages, marks(given.classes, given.priority)?);
-    // SAFETY: by this function's contract. The pages are copied before a result, which may lie over them, is lent.
+    // SAFETY: by this function's contract. The pages are copied first, since a result may lie over them.
     unsafe {
         let mut pages = PageList::from_slice(page_numbers(given.pages, count, "pages")?);
         let out_freed = Listing::new(given.out_freed, count, "out_freed")?;
@@ -370,8 +370,8 @@ pub struct kvloft_evict_request {
     pub shard: u32,
     /// A `KVLOFT_VARIANT_*`.
     pub variant: u32,
-    /// `KVLOFT_EVICT_DRY_RUN` or `KVLOFT_EVICT_ALL_OR_NOTHING`. They concern resident pages, and a dry run does
-    /// not ask the store.
+    /// `KVLOFT_EVICT_DRY_RUN` or `KVLOFT_EVICT_ALL_OR_NOTHING`. They concern resident pages, and a dry run
+    /// does not ask the store.
     pub flags: u32,
     /// How much to free. It is rounded up to whole blocks.
     pub target_bytes: u64,

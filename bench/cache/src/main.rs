@@ -91,8 +91,16 @@ impl Bench {
             peers.extend(Backend::ALL.map(|backend| kvbm::replay(&ids, blocks, backend)));
         }
         assert_eq!(ours_lru[0].hits, peers[0].hits, "under LRU, both must hit the same blocks");
-        let fastest = |passes: Vec<Pass>| passes.into_iter().min_by_key(|pass| pass.time).expect("a pass");
-        let [ours, ours_lru, peer] = [ours, ours_lru, peers].map(fastest);
+        // A first pass also fills the allocator's caches, which count as used.
+        let best = |passes: Vec<Pass>| {
+            let least = |a: Pass, b: Pass| Pass {
+                time: a.time.min(b.time),
+                heap_bytes: a.heap_bytes.min(b.heap_bytes),
+                ..a
+            };
+            passes.into_iter().reduce(least).expect("a pass")
+        };
+        let [ours, ours_lru, peer] = [ours, ours_lru, peers].map(best);
         let references = ids.iter().map(|ids| ids.len()).sum();
         let time = |pass: Pass| nanoseconds(pass.time, references);
         self.report.row(case, "time", "kvbm-logical", [ours, peer].map(time));

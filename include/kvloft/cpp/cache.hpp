@@ -136,7 +136,8 @@ class Lease {
 public:
     Lease(std::shared_ptr<kvloft_cache> cache, const kvloft_match_result &match) noexcept
         : cache_(std::move(cache)), match_(match) {}
-    Lease(Lease &&other) noexcept : cache_(std::move(other.cache_)), match_(std::exchange(other.match_, {})) {}
+    Lease(Lease &&other) noexcept
+        : cache_(std::move(other.cache_)), match_(std::exchange(other.match_, {})) {}
     Lease &operator=(Lease other) noexcept {
         std::swap(cache_, other.cache_);
         std::swap(match_, other.match_);
@@ -243,7 +244,8 @@ public:
         return publish(request).outcome;
     }
     // False if the block is there already, or there is no room.
-    Reservation reserve(const Sequence &sequence, size_t block, size_t size, const PublishOptions &options = {}) const {
+    Reservation reserve(const Sequence &sequence, size_t block, size_t size,
+                        const PublishOptions &options = {}) const {
         auto request = publish_request(sequence, block, options);
         request.reserve_size = size;
         return Reservation(publish(request).reservation);
@@ -275,7 +277,8 @@ private:
         request.variant = address.variant;
         return request;
     }
-    static kvloft_publish_request publish_request(const Sequence &sequence, size_t block, const PublishOptions &options) {
+    static kvloft_publish_request publish_request(const Sequence &sequence, size_t block,
+                                                  const PublishOptions &options) {
         auto request = addressed<kvloft_publish_request>(options.address, options.timeout);
         request.sequence = sequence.handle();
         request.block = block;

@@ -52,7 +52,8 @@ struct EvictOptions {
 };
 
 struct Placed : kvloft_publish_result {
-    explicit Placed(size_t n_pages) : kvloft_publish_result(detail::sized<kvloft_publish_result>()), freed(n_pages) {}
+    explicit Placed(size_t n_pages)
+        : kvloft_publish_result(detail::sized<kvloft_publish_result>()), freed(n_pages) {}
     // For the engine to free: its own copies of the duplicates, and then the pages that were displaced.
     std::vector<uint32_t> freed;
 };
@@ -149,8 +150,9 @@ public:
             const kvloft_status applied =
                 kind == KVLOFT_EVENT_STORED
                     ? kvloft_index_insert(index, worker, KVLOFT_INDEX_DEVICE, parent, ids, n_ids, blocks)
-                : kind == KVLOFT_EVENT_REMOVED ? kvloft_index_remove(index, worker, KVLOFT_INDEX_DEVICE, ids, n_ids)
-                                               : kvloft_index_clear(index, worker, KVLOFT_INDEX_DEVICE);
+                : kind == KVLOFT_EVENT_REMOVED
+                    ? kvloft_index_remove(index, worker, KVLOFT_INDEX_DEVICE, ids, n_ids)
+                    : kvloft_index_clear(index, worker, KVLOFT_INDEX_DEVICE);
             if (applied != KVLOFT_OK) status = applied;
         };
         check(kvloft_cache_take_events(handle(), 0, apply, nullptr, &feed));
