@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::{Tuner, Usage};
+use super::{LEVELS, Tuner, Usage};
 
 const WAYS: usize = 4;
 const TIME_BITS: u32 = 45;
@@ -18,9 +18,13 @@ fn mark(key: u64) -> u64 {
 }
 
 #[inline]
-fn unpack(word: u64, now: u64) -> Usage {
-    let last_use = now.saturating_sub(now.wrapping_sub(word) & TIME_MASK);
-    Usage { last_use, level: (word >> TIME_BITS) as u8 & 7, priority: 0 }
+fn age(word: u64, now: u64) -> u64 {
+    now.wrapping_sub(word) & TIME_MASK
+}
+
+#[inline]
+fn level(word: u64) -> usize {
+    ((word >> TIME_BITS) as usize & 7).min(LEVELS - 1)
 }
 
 impl History<'_> {
@@ -33,15 +37,16 @@ impl History<'_> {
     /// Takes the place of the key in its bucket that ranks lowest.
     #[inline]
     pub fn insert(&self, key: u64, usage: Usage, now: u64, tuner: &Tuner) {
-        let rank = |slot: &&AtomicU64| {
-            let word = slot.load(Relaxed);
-            let other = unpack(word, now);
-            if word == 0 { 0 } else { other.last_use.wrapping_add(tuner.bonus(other.level())) }
+        let Some(bucket) = self.bucket(key) else { return };
+        // The way rides in the low bits, so that choosing takes no branch.
+        let staleness = |way: usize| {
+            let word = bucket[way].load(Relaxed);
+            let overdue = age(word, now).wrapping_sub(tuner.bonus(level(word))) as i64;
+            (if word == 0 { TIME_MASK as i64 } else { overdue }).wrapping_mul(WAYS as i64) | way as i64
         };
-        if let Some(slot) = self.bucket(key).and_then(|bucket| bucket.iter().min_by_key(rank)) {
-            let level = usage.level() as u64;
-            slot.store(mark(key) << MARK_SHIFT | level << TIME_BITS | usage.last_use & TIME_MASK, Relaxed);
-        }
+        let stalest = (0..WAYS).map(staleness).fold(i64::MIN, i64::max) as usize % WAYS;
+        let word = mark(key) << MARK_SHIFT | (usage.level() as u64) << TIME_BITS | usage.last_use & TIME_MASK;
+        bucket[stalest].store(word, Relaxed);
     }
 
     /// Forgets a key, and gives its usage when it was evicted.
@@ -50,6 +55,6 @@ impl History<'_> {
         let slot = self.bucket(key)?.iter().find(|slot| slot.load(Relaxed) >> MARK_SHIFT == mark(key))?;
         let word = slot.load(Relaxed);
         slot.store(0, Relaxed);
-        Some(unpack(word, now))
+        Some(Usage { last_use: now.saturating_sub(age(word, now)), level: level(word) as u8, priority: 0 })
     }
 }
