@@ -111,7 +111,8 @@
 
 #define KVLOFT_EVICT_MISSING 2
 
-// A lease, sequence, transfer, borrow or reservation holds the key's block, so nothing was evicted.
+// A lease, sequence, transfer, borrow or reservation holds the key's block. It stays in that tier and
+// the slower ones.
 #define KVLOFT_EVICT_PINNED 3
 
 // The target cannot be met within the limits.
@@ -1501,7 +1502,7 @@ kvloft_status kvloft_cache_save(const struct kvloft_cache *cache,
                                 struct kvloft_op **out_op);
 
 // Reads and verifies blocks into pages. Any failure is a shorter prefix: only the first `n_good` pages may
-// be used, and the others hold unspecified bytes. A damaged block is dropped, and is no error. A page that
+// be used, and the others hold unspecified bytes. A damaged copy is dropped, and is no error. A page that
 // anything holds is `KVLOFT_ERROR_BUSY`. With `out_layers`, which may be NULL, it goes layer by layer.
 //
 // Threads: any. Holds the pages for writing, and borrows `out_result` and the event, until it returns or

@@ -84,11 +84,14 @@ pub(super) fn save_blocks<Access>(
             Ok(true)
         })
     });
-    // The prefix always ends at the first block that is still missing.
-    Saved {
-        prefix: Prefix { blocks: missing.get(published).copied().unwrap_or(labels.len()), result },
-        written,
-    }
+    let end = missing.get(published).copied().unwrap_or(labels.len());
+    // Making room for a block may have evicted a later one that was there at the start.
+    let first_put = missing.first().copied().unwrap_or(end);
+    let skipped: Vec<_> = (first_put..end).filter(|&index| items[index].outcome == Outcome::Done).collect();
+    let mut again: Vec<_> = skipped.iter().map(|&index| labels[index].item()).collect();
+    let _ = store.locate(&mut again, control);
+    let lost = skipped.into_iter().zip(again).find(|(_, item)| item.outcome != Outcome::Done);
+    Saved { prefix: Prefix { blocks: lost.map_or(end, |(index, _)| index), result }, written }
 }
 
 impl Cache {
@@ -116,8 +119,8 @@ impl Cache {
         }
     }
 
-    /// Reads and verifies blocks into the pages that the load was made for. A damaged block ends the
-    /// prefix with no error, and is dropped from the store.
+    /// Reads and verifies blocks into the pages that the load was made for. A damaged copy is dropped
+    /// for the next tier's; with none, the prefix ends there, with no error.
     pub fn load(&self, load: Load, pages: &mut Pages<Writable>, control: &Control) -> Prefix {
         self.load_from(0, load, pages, control)
     }
@@ -130,13 +133,26 @@ impl Cache {
         pages: &mut Pages<Writable>,
         control: &Control,
     ) -> Prefix {
-        let (blocks, signals) = (&load.blocks[skipped..], load.signals.as_ref());
+        let (mut blocks, signals) = (load.blocks[skipped..].to_vec(), load.signals.as_ref());
         let store = match await_event(load.after, control).and_then(|()| self.store()) {
             Ok(store) => store,
             Err(error) => return Prefix { blocks: 0, result: Err(error) },
         };
-        let sources: Vec<_> = blocks.iter().map(|block| block.source()).collect();
-        let mover = Mover { copier: store.copier(), control, signals };
-        pages.fill(skipped, &sources, mover, |block, checksum| blocks[block].judge(checksum))
+        let (mut good, mut copies_tried) = (0, 1);
+        loop {
+            let rest = &blocks[good..];
+            let sources: Vec<_> = rest.iter().map(|block| block.source()).collect();
+            let mover = Mover { copier: store.copier(), control, signals };
+            let prefix = pages.fill(skipped + good, &sources, mover, |block, sum| rest[block].judge(sum));
+            good += prefix.blocks;
+            copies_tried = if prefix.blocks == 0 { copies_tried + 1 } else { 2 };
+            // After a signal the engine has computed on the damaged bytes, so the prefix must end there.
+            let may_retry = prefix.result.is_ok() && signals.is_none() && copies_tried <= store.tiers();
+            let other = blocks.get(good).filter(|_| may_retry).and_then(|damaged| damaged.next_copy(control));
+            match other.filter(|other| other.source().len() == pages.pool().page_bytes()) {
+                Some(other) => blocks[good] = Arc::new(other),
+                None => return Prefix { blocks: good, ..prefix },
+            }
+        }
     }
 }

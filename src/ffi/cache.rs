@@ -392,7 +392,8 @@ unsafe impl Growable for kvloft_evict_request {}
 
 pub const KVLOFT_EVICT_DONE: u32 = 1;
 pub const KVLOFT_EVICT_MISSING: u32 = 2;
-/// A lease, sequence, transfer, borrow or reservation holds the key's block, so nothing was evicted.
+/// A lease, sequence, transfer, borrow or reservation holds the key's block. It stays in that tier and
+/// the slower ones.
 pub const KVLOFT_EVICT_PINNED: u32 = 3;
 /// The target cannot be met within the limits.
 pub const KVLOFT_EVICT_SHORT: u32 = 4;

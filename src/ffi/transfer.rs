@@ -143,7 +143,7 @@ pub struct kvloft_load_request {
 unsafe impl Growable for kvloft_load_request {}
 
 /// Reads and verifies blocks into pages. Any failure is a shorter prefix: only the first `n_good` pages may
-/// be used, and the others hold unspecified bytes. A damaged block is dropped, and is no error. A page that
+/// be used, and the others hold unspecified bytes. A damaged copy is dropped, and is no error. A page that
 /// anything holds is `KVLOFT_ERROR_BUSY`. With `out_layers`, which may be NULL, it goes layer by layer.
 ///
 /// Threads: any. Holds the pages for writing, and borrows `out_result` and the event, until it returns or

@@ -200,11 +200,12 @@ impl Store {
         (tiers, result)
     }
 
-    /// Marks as done the items that a put would find in the fastest tier, and sees that the slower ones get
+    /// Marks as done the items that a put would find there already, and sees that the slower tiers get
     /// them too. A failure is left for the put to meet.
     pub(crate) fn skip_stored(&self, items: &mut [Item<'_>], control: &Control) {
         let (stack, mut items) = (&self.0.stack, items.iter_mut().collect::<stack::Refs<'_, '_>>());
-        let _ = stack.levels[0].run(&mut items, |tier, items| tier.contains(items, control));
+        let _ = stack.levels[0]
+            .run(&mut stack.not_stored_below(0, &mut items), |tier, items| tier.contains(items, control));
         let stored = items.iter().filter(|item| item.outcome == Outcome::Done);
         stored.for_each(|item| stack.write_behind(item, 0, 1..stack.levels.len()));
     }

@@ -28,14 +28,17 @@ impl Pinned {
             return Ok(Some(borrow));
         }
         for _ in 1..self.store.tiers() {
-            let Some(other) = self.store.pin(&mut [self.label.item()], control).0.pop().flatten() else {
-                break;
-            };
+            let Some(other) = self.next_copy(control) else { break };
             if let Some(borrow) = other.open_this_copy(control)? {
                 return Ok(Some(borrow));
             }
         }
         Ok(None)
+    }
+
+    /// The fastest copy that is left, once this one has been dropped as damaged.
+    pub fn next_copy(&self, control: &Control) -> Option<Self> {
+        self.store.pin(&mut [self.label.item()], control).0.pop().flatten()
     }
 
     fn open_this_copy(&self, control: &Control) -> Result<Option<Borrow>> {

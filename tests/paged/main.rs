@@ -32,8 +32,12 @@ impl Fixture {
     fn new(in_memory: bool, size: &str, shards: u32) -> Self {
         let directory =
             TempDir::new_in(if in_memory { "/dev/shm" } else { env!("CARGO_TARGET_TMPDIR") }).unwrap();
+        Self::at(format!("{}?size={size}", directory.path().display()), directory, shards)
+    }
+
+    fn at(url: String, directory: TempDir, shards: u32) -> Self {
         let options = StoreOptions { copy_threads: 3, ..StoreOptions::default() };
-        let store = Store::connect(format!("{}?size={size}", directory.path().display()), options).unwrap();
+        let store = Store::connect(url, options).unwrap();
         let mut identity = Identity::default();
         identity.add(b"weights", b"test").unwrap();
         let options = CacheOptions { block_tokens: 1, shards, ..CacheOptions::default() };

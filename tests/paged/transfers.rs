@@ -102,7 +102,27 @@ fn a_save_writes_only_what_is_missing_and_stops_where_room_ends() {
         assert!((1..6).contains(&fit));
         assert_eq!(save(&small, &source, &PAGES, 0, 0), (fit, fit));
         assert_eq!(matched(&small), fit);
+
+        // The head's put evicts the tail, which was there when the save began.
+        let small = Fixture::new(true, "2MiB", 1);
+        assert_eq!(save(&small, &source, &PAGES[1..], 1, 0).0, fit);
+        assert_eq!((save(&small, &source, &PAGES, 0, 0).0, matched(&small)), (fit, fit));
     }
+}
+
+#[test]
+fn a_load_takes_a_slower_tier_s_copy_of_a_damaged_block() {
+    let directory = tempfile::TempDir::new_in("/dev/shm").unwrap();
+    let url = format!("{0}?size=4M;{0}/slow?size=4M", directory.path().display());
+    let (fixture, source) = (Fixture::at(url, directory, 1), engine("L|KBNGHD", 0.0, 1));
+    assert_eq!(save(&fixture, &source, &PAGES, 0, 0), (6, 6));
+    fixture.cache.store().unwrap().flush(&control()).unwrap();
+    arena(&fixture).0.write_all_at(&vec![0; 3 * PAGE_BYTES], 100).unwrap();
+
+    let target = engine("BLKGHND", 0.0, 2);
+    assert_eq!(fixture.load(&fixture.sequence(1, 6), 0, target.pool.write(&PAGES).unwrap(), false), 6);
+    assert!(target.blocks(&PAGES) == source.blocks(&PAGES));
+    assert_eq!(save(&fixture, &source, &PAGES, 0, 0), (6, 0));
 }
 
 #[test]
