@@ -550,8 +550,8 @@ typedef struct kvloft_evict_request {
   uint32_t shard;
   // A `KVLOFT_VARIANT_*`.
   uint32_t variant;
-  // `KVLOFT_EVICT_DRY_RUN` or `KVLOFT_EVICT_ALL_OR_NOTHING`. They concern resident pages, and a dry run does
-  // not ask the store.
+  // `KVLOFT_EVICT_DRY_RUN` or `KVLOFT_EVICT_ALL_OR_NOTHING`. They concern resident pages, and a dry run
+  // does not ask the store.
   uint32_t flags;
   // How much to free. It is rounded up to whole blocks.
   uint64_t target_bytes;
