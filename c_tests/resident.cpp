@@ -138,6 +138,19 @@ void a_purge_hides_at_once_and_frees_later() {
     CHECK(cache.purge_all() == 2 && evict(cache, 0).size() == 2);
 }
 
+// The engine frees what is refused, and an eviction would then hand the same page back.
+void a_page_of_the_cache_is_never_refused() {
+    const auto cache = open();
+    auto running = cache.sequence(prompt("abc"));
+    Numbers own = {1, 2};
+    CHECK(cache.publish_pages(running, 0, own).n_stored == 2);
+    THROWS(publish(cache, "xy", {1}), INVALID, "page 1 holds another resident block");
+    CHECK(cache.purge_all() == 2);
+    own = {1, 2, 3};
+    const auto placed = cache.publish_pages(running, 0, own);
+    CHECK(placed.n_duplicate == 2 && placed.n_refused == 1 && placed.freed.empty());
+}
+
 void events_feed_an_index() {
     const auto cache = open(pages().events());
     const auto index = kvloft::Index::open(block_tokens);
@@ -176,6 +189,7 @@ int main() {
     leases_pin_expire_and_have_a_budget();
     eviction_keeps_to_its_limits();
     a_purge_hides_at_once_and_frees_later();
+    a_page_of_the_cache_is_never_refused();
     events_feed_an_index();
     bad_options_are_named();
 }

@@ -37,6 +37,16 @@ impl Tree {
         Ok(())
     }
 
+    /// The engine frees a refused page, so none may be the cache's. Gives how many leading pages `held` has
+    /// in the same place, which are duplicates instead.
+    #[cold]
+    fn check_refusable(&self, held: Option<&Hold>, first: usize, pages: &[u32]) -> Result<usize> {
+        let chain = held.into_iter().flat_map(|held| self.lineage(held.tail).take(held.blocks));
+        let own: PageList = chain.map(|id| self.node(id).page).collect();
+        let same = own.iter().rev().skip(first).zip(pages).take_while(|(own, page)| own == page).count();
+        pages[same..].iter().try_for_each(|&page| self.owned.check_free(page)).map(|()| same)
+    }
+
     /// The last `blocks` of a pinned chain gain these classes, and at least this priority.
     fn merge_marks(&mut self, mut id: Id, blocks: usize, Marks { classes, priority }: Marks) {
         for _ in 0..blocks {
@@ -81,6 +91,7 @@ impl Resident {
             digests[first..].iter().take(PREFETCHED).for_each(|digest| tree.prefetch_bucket(digest.into()));
             let (found, tail) = tree.longest(digests, known);
             if found < first || held.as_ref().is_some_and(|held| held.is_purged(tree)) {
+                placed.duplicates = tree.check_refusable(held.as_ref(), first, pages)?;
                 return Ok(());
             }
             tree.journal.iter().filter(|_| found < end).try_for_each(|journal| journal.check_room())?;
