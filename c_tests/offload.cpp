@@ -125,6 +125,20 @@ void a_purge_of_the_store_takes_resident_pages(const std::string &directory) {
     CHECK(cache.evict_pages(9 * page, 9).n_pages == 2 && store.stats().objects == 0);
 }
 
+void a_load_from_before_a_purge_is_not_published(const std::string &directory) {
+    const auto store = connect(directory);
+    Engine engine(store, KVLOFT_OFFLOAD_WRITE_BACK);
+    const auto &cache = engine.cache;
+    CHECK(publish(cache, "ab", {0, 1}).n_stored == 2 && cache.evict_pages(2 * page, 2).n_pages == 2);
+    auto sequence = cache.sequence(prompt("ab"));
+    auto lease = cache.acquire(sequence);
+    Numbers own = {2, 3};
+    CHECK(engine.pool.load(cache, lease, own).finish().n_good == 2);
+    lease.consume(sequence);
+    CHECK(sequence.pages().empty() && store.purge_identity(cache.identity()) == 2);
+    CHECK(cache.publish_pages(sequence, 0, own).n_refused == 2 && resident(cache, "ab") == 0);
+}
+
 // No call is made on the cache while the lease expires.
 void an_idle_lease_frees_the_store(const std::string &directory) {
     const auto store = connect(directory);
@@ -217,5 +231,6 @@ int main(int, char **argv) {
     requests_for_one_prefix_share_a_load(disk + "/shared");
     a_match_tells_the_tiers_apart(memory + "/fast", disk + "/slow");
     a_purge_of_the_store_takes_resident_pages(memory + "/purge");
+    a_load_from_before_a_purge_is_not_published(memory + "/loaded");
     an_idle_lease_frees_the_store(memory + "/idle");
 }
