@@ -1,6 +1,8 @@
 // Resident pages over a store: offload, fetch, tiers, purge, and tensor parallel in two processes.
 #include <sys/socket.h>
 
+#include <future>
+
 #include "resident.h"
 
 namespace {
@@ -139,6 +141,33 @@ void a_load_from_before_a_purge_is_not_published(const std::string &directory) {
     CHECK(cache.publish_pages(sequence, 0, own).n_refused == 2 && resident(cache, "ab") == 0);
 }
 
+// The other thread computes nothing: it only moves the blocks between the store and the pages.
+void blocks_in_motion_do_not_outlive_a_purge(const std::string &directory) {
+    const auto store = connect(directory);
+    Engine engine(store, KVLOFT_OFFLOAD_WRITE_BACK);
+    const auto &cache = engine.cache;
+    const Numbers own = {0, 1, 2, 3};
+    Numbers others(16);
+    std::iota(others.begin(), others.end(), 4);
+    for (int round = 0; round < 100; round++) {
+        CHECK(publish(cache, "abcd", own).n_stored == 4 && cache.evict_pages(4 * page, 4).n_pages == 4);
+        std::promise<void> purged;
+        std::thread mover([&, end = purged.get_future()] {
+            while (end.wait_for(0s) != std::future_status::ready) {
+                if (const auto lease = cache.acquire(cache.sequence(prompt("abcd"))); lease.parts())
+                    cache.fetch(lease, {own.data(), lease.parts()}).finish();
+                (void)cache.evict_pages(4 * page, 4);
+            }
+        });
+        // The purge waits for this, which gives a fetch the time to read what it is about to take.
+        const auto save = engine.pool.save(cache, cache.sequence(prompt("0123456789ABCDEF")), others);
+        store.purge_identity(cache.identity());
+        purged.set_value();
+        mover.join();
+        CHECK(store.stats().objects == 0);
+    }
+}
+
 // No call is made on the cache while the lease expires.
 void an_idle_lease_frees_the_store(const std::string &directory) {
     const auto store = connect(directory);
@@ -231,6 +260,7 @@ int main(int, char **argv) {
     requests_for_one_prefix_share_a_load(disk + "/shared");
     a_match_tells_the_tiers_apart(memory + "/fast", disk + "/slow");
     a_purge_of_the_store_takes_resident_pages(memory + "/purge");
+    blocks_in_motion_do_not_outlive_a_purge(disk + "/motion");
     a_load_from_before_a_purge_is_not_published(memory + "/loaded");
     an_idle_lease_frees_the_store(memory + "/idle");
 }

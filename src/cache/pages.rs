@@ -83,8 +83,10 @@ impl Cache {
             ..self.label_of(block.tenant, block.key, block.parent, Address::default())
         };
         let save = || {
-            let pages = self.pool()?.read(&Vec::from_iter(departed.iter().map(|block| block.page)))?;
-            let (store, labels) = (self.store()?, Vec::from_iter(departed.iter().map(label)));
+            let (store, blocks) = (self.store()?, departed.iter().map(|block| (label(block), block.page)));
+            let (labels, pages): (Vec<_>, Vec<_>) =
+                blocks.filter(|(label, _)| !store.is_being_purged(label.name.as_name())).unzip();
+            let pages = self.pool()?.read(&pages)?;
             save_blocks(store, &labels, &pages, None, &store.control(timeout)).prefix.result
         };
         if !departed.is_empty() {
@@ -97,6 +99,9 @@ impl Cache {
         let (store, pages) = (self.store()?, self.pool()?.read(pages)?);
         let blocks = first..first + pages.numbers().len();
         let (labels, owner) = (self.labels(sequence, blocks, Address::default(), priority), store.clone());
+        if labels.iter().any(|label| store.is_being_purged(label.name.as_name())) {
+            return Ok(());
+        }
         let submitted = store.submit(Lane::Write, store.control(None), pages.bytes(), move |control| {
             let result = save_blocks(&owner, &labels, &pages, None, control).prefix.result;
             result.inspect_err(|error| tracing::warn!("published blocks were not written through: {error}"))

@@ -96,6 +96,8 @@ impl Default for StoreOptions {
     }
 }
 
+type Matcher = dyn Fn(&[u8]) -> bool + Send + Sync;
+
 /// State outside the store that a purge must reach too.
 pub(crate) trait Purgeable: Send + Sync {
     /// After this, nothing that it took may start on its way to the store.
@@ -108,6 +110,8 @@ struct Shared {
     regions: Regions,
     claims: Mutex<Vec<Weak<object::Claim>>>,
     purgeables: Mutex<Vec<Weak<dyn Purgeable>>>,
+    /// What the purges in progress take.
+    purging: Mutex<Vec<Weak<Matcher>>>,
     /// How long the last reference waits for writes behind, and for the tiers to close.
     patience: Duration,
 }
@@ -143,6 +147,7 @@ impl Store {
             regions: Regions::default(),
             claims: Mutex::default(),
             purgeables: Mutex::default(),
+            purging: Mutex::default(),
             patience: options.timeout,
         })))
     }
@@ -238,9 +243,19 @@ impl Store {
         purgeables.push(other);
     }
 
+    /// An offload of such a name could put back what was read just before the purge came to it.
+    pub(crate) fn is_being_purged(&self, name: Name<'_>) -> bool {
+        self.0.purging.lock().iter().filter_map(Weak::upgrade).any(|matches| matches(name.as_bytes()))
+    }
+
     /// Removes objects for good, pinned or not, and says how many. It also takes the resident pages of the
     /// caches that were opened on this connection.
     pub fn purge(&self, selector: &Selector<'_>, control: &Control) -> Result<u64> {
+        let matcher: Arc<Matcher> = Arc::new(selector.matcher());
+        let mut purging = self.0.purging.lock();
+        purging.retain(|known| known.strong_count() > 0);
+        purging.push(Arc::downgrade(&matcher));
+        drop(purging);
         let others: Vec<_> = self.0.purgeables.lock().iter().filter_map(Weak::upgrade).collect();
         let purge_others = || others.iter().try_for_each(|other| other.purge(selector, control).map(drop));
         purge_others()?;
