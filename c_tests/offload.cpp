@@ -93,6 +93,19 @@ void requests_for_one_prefix_share_a_load(const std::string &directory) {
     }
 }
 
+void a_fetch_that_cannot_start_refuses_its_pages(const std::string &directory) {
+    Engine engine(connect(directory), KVLOFT_OFFLOAD_NONE);
+    uint32_t pages[] = {0, 1}, freed[2];
+    kvloft_fetch_request request{};
+    request.struct_size = sizeof request;
+    request.pages = pages;
+    request.n_pages = 2;
+    request.out_freed = freed;
+    kvloft::Placed placed(0);
+    FAILS(kvloft_cache_fetch(engine.cache.handle(), &request, &placed, nullptr), STALE, "expired");
+    CHECK(placed.n_refused == 2 && placed.n_freed == 0);
+}
+
 void a_match_tells_the_tiers_apart(const std::string &fast, const std::string &slow) {
     const auto sequence_in = [](const kvloft::Cache &cache) { return cache.sequence(prompt("abcde")); };
     for (const auto &[directory, blocks] : {std::pair{fast, 2}, {slow, 4}}) {
@@ -258,6 +271,7 @@ int main(int, char **argv) {
     write_back_saves_what_is_evicted(memory + "/back");
     write_back_saves_what_is_evicted(disk + "/back");
     requests_for_one_prefix_share_a_load(disk + "/shared");
+    a_fetch_that_cannot_start_refuses_its_pages(memory + "/stale");
     a_match_tells_the_tiers_apart(memory + "/fast", disk + "/slow");
     a_purge_of_the_store_takes_resident_pages(memory + "/purge");
     blocks_in_motion_do_not_outlive_a_purge(disk + "/motion");

@@ -176,7 +176,12 @@ impl<T: Growable> Reply<T> {
     }
 
     /// Writes the fields that the caller's version has, and leaves its `struct_size`.
-    pub(super) fn write(self, value: T) {
+    pub(super) fn write(mut self, value: T) {
+        self.draft(value);
+    }
+
+    /// As `write`, for what stands if the call fails before it has a result.
+    pub(super) fn draft(&mut self, value: T) {
         let (from, to) = ((&raw const value).cast::<u8>(), self.place.cast::<u8>());
         // SAFETY: both structs have this many bytes, and `new`'s caller lent the place.
         unsafe { ptr::copy_nonoverlapping(from.add(4), to.add(4), self.size.min(size_of::<T>()) - 4) };

@@ -143,8 +143,9 @@ pub unsafe extern "C" fn kvloft_cache_fetch(
     // SAFETY: the header's pointer rules; the loans end with the work.
     boundary(|| unsafe {
         clear_handle(out_op);
-        let reply = Reply::new(out_result, "out_result")?;
+        let mut reply = Reply::new(out_result, "out_result")?;
         let (cache, given) = (handle::shared(cache)?, self::request(request, "request")?);
+        reply.draft(kvloft_publish_result { n_refused: given.n_pages, ..std::mem::zeroed() });
         ensure!(given.flags == 0, Unsupported, "the request sets a flag that this version lacks");
         let (lease, marks) = (cache.leases().get(given.lease)?, marks(given.classes, given.priority)?);
         let pages = page_numbers(given.pages, given.n_pages, "pages")?;
