@@ -1,6 +1,8 @@
 // Resident pages over a store: offload, fetch, tiers, purge, and tensor parallel in two processes.
 #include <sys/socket.h>
 
+#include <future>
+
 #include "resident.h"
 
 namespace {
@@ -96,6 +98,19 @@ void requests_for_one_prefix_share_a_load(const std::string &directory) {
     }
 }
 
+void a_fetch_that_cannot_start_refuses_its_pages(const std::string &directory) {
+    Engine engine(connect(directory), KVLOFT_OFFLOAD_NONE);
+    uint32_t pages[] = {0, 1}, freed[2];
+    kvloft_fetch_request request{};
+    request.struct_size = sizeof request;
+    request.pages = pages;
+    request.n_pages = 2;
+    request.out_freed = freed;
+    kvloft::Placed placed(0);
+    FAILS(kvloft_cache_fetch(engine.cache.handle(), &request, &placed, nullptr), STALE, "expired");
+    CHECK(placed.n_refused == 2 && placed.n_freed == 0);
+}
+
 void a_match_tells_the_tiers_apart(const std::string &fast, const std::string &slow) {
     const auto sequence_in = [](const kvloft::Cache &cache) { return cache.sequence(prompt("abcde")); };
     for (const auto &[directory, blocks] : {std::pair{fast, 2}, {slow, 4}}) {
@@ -128,6 +143,47 @@ void a_purge_of_the_store_takes_resident_pages(const std::string &directory) {
     CHECK(resident(cache, "ab") == 2);
     store.purge_identity(cache.identity());
     CHECK(cache.evict_pages(9 * page, 9).n_pages == 2 && store.stats().objects == 0);
+}
+
+void a_load_from_before_a_purge_is_not_published(const std::string &directory) {
+    const auto store = connect(directory);
+    Engine engine(store, KVLOFT_OFFLOAD_WRITE_BACK);
+    const auto &cache = engine.cache;
+    CHECK(publish(cache, "ab", {0, 1}).n_stored == 2 && cache.evict_pages(2 * page, 2).n_pages == 2);
+    auto sequence = cache.sequence(prompt("ab"));
+    auto lease = cache.acquire(sequence);
+    Numbers own = {2, 3};
+    CHECK(engine.pool.load(cache, lease, own).finish().n_good == 2);
+    lease.consume(sequence);
+    CHECK(sequence.pages().empty() && store.purge_identity(cache.identity()) == 2);
+    CHECK(cache.publish_pages(sequence, 0, own).n_refused == 2 && resident(cache, "ab") == 0);
+}
+
+// The other thread computes nothing: it only moves the blocks between the store and the pages.
+void blocks_in_motion_do_not_outlive_a_purge(const std::string &directory) {
+    const auto store = connect(directory);
+    Engine engine(store, KVLOFT_OFFLOAD_WRITE_BACK);
+    const auto &cache = engine.cache;
+    const Numbers own = {0, 1, 2, 3};
+    Numbers others(16);
+    std::iota(others.begin(), others.end(), 4);
+    for (int round = 0; round < 100; round++) {
+        CHECK(publish(cache, "abcd", own).n_stored == 4 && cache.evict_pages(4 * page, 4).n_pages == 4);
+        std::promise<void> purged;
+        std::thread mover([&, end = purged.get_future()] {
+            while (end.wait_for(0s) != std::future_status::ready) {
+                if (const auto lease = cache.acquire(cache.sequence(prompt("abcd"))); lease.parts())
+                    cache.fetch(lease, {own.data(), lease.parts()}).finish();
+                (void)cache.evict_pages(4 * page, 4);
+            }
+        });
+        // The purge waits for this, which gives a fetch the time to read what it is about to take.
+        const auto save = engine.pool.save(cache, cache.sequence(prompt("0123456789ABCDEF")), others);
+        store.purge_identity(cache.identity());
+        purged.set_value();
+        mover.join();
+        CHECK(store.stats().objects == 0);
+    }
 }
 
 // No call is made on the cache while the lease expires.
@@ -221,7 +277,10 @@ int main(int, char **argv) {
     write_back_saves_what_is_evicted(memory + "/back");
     write_back_saves_what_is_evicted(disk + "/back");
     requests_for_one_prefix_share_a_load(disk + "/shared");
+    a_fetch_that_cannot_start_refuses_its_pages(memory + "/stale");
     a_match_tells_the_tiers_apart(memory + "/fast", disk + "/slow");
     a_purge_of_the_store_takes_resident_pages(memory + "/purge");
+    blocks_in_motion_do_not_outlive_a_purge(disk + "/motion");
+    a_load_from_before_a_purge_is_not_published(memory + "/loaded");
     an_idle_lease_frees_the_store(memory + "/idle");
 }
