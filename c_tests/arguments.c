@@ -32,7 +32,8 @@ static void bad_connections(const char *directory) {
 static void bad_items(kvloft_store *store) {
     char long_name[257] = {0};
     memset(long_name, 'n', 256);
-    kvloft_segment huge[] = {{.data = long_name, .size = 1ull << 62}, {.data = long_name, .size = 1ull << 62}};
+    kvloft_segment huge[] = {{.data = long_name, .size = 1ull << 62},
+                             {.data = long_name, .size = 1ull << 62}};
     FAILS(put(store, item_of(NULL, "1", 1)), INVALID, "item 1: name is NULL");
     FAILS(put(store, item_of("", "1", 1)), INVALID, "empty");
     FAILS(put(store, item_of(long_name, "1", 1)), LIMIT, "255");
@@ -41,9 +42,12 @@ static void bad_items(kvloft_store *store) {
     FAILS(put(store, item_of("n", "1", SIZE_MAX)), INVALID, "overflows");
     FAILS(put(store, (kvloft_item){.name = "n", .n_segments = 1}), INVALID, "segments is NULL");
     FAILS(put(store, (kvloft_item){.name = "n", .segments = huge, .n_segments = 2}), INVALID, "overflows");
-    FAILS(put(store, (kvloft_item){.name = "n", .segments = huge, .n_segments = SIZE_MAX}), LIMIT, "n_segments");
-    FAILS(put(store, (kvloft_item){.name = "n", .data = "1", .size = 1, .priority = 128}), INVALID, "priority");
-    FAILS(put(store, (kvloft_item){.name = "n", .data = "1", .size = 1, .metadata_size = 33}), LIMIT, "metadata");
+    FAILS(put(store, (kvloft_item){.name = "n", .segments = huge, .n_segments = SIZE_MAX}), LIMIT,
+          "n_segments");
+    FAILS(put(store, (kvloft_item){.name = "n", .data = "1", .size = 1, .priority = 128}), INVALID,
+          "priority");
+    FAILS(put(store, (kvloft_item){.name = "n", .data = "1", .size = 1, .metadata_size = 33}), LIMIT,
+          "metadata");
     FAILS(put(store, (kvloft_item){.name = "n", .data = "1", .size = 1, .parent = "n"}), INVALID, "parent");
     FAILS(put(store, (kvloft_item){.name = "n", .data = "1", .size = 1, .group = ""}), INVALID, "group");
 
@@ -85,7 +89,8 @@ static void bad_regions_and_purges(kvloft_store *store) {
 
 static void bad_cache_calls(kvloft_store *store) {
     kvloft_field fields[] = {{"weights", "w", 1}, {"weights", "v", 1}};
-    kvloft_cache_options options = {.struct_size = sizeof options, .store = store, .block_tokens = UINT32_MAX};
+    kvloft_cache_options options = {
+        .struct_size = sizeof options, .store = store, .block_tokens = UINT32_MAX};
     kvloft_cache *cache;
     FAILS(kvloft_cache_open(fields, 1, &options, &cache), LIMIT, "block_tokens");
     options.block_tokens = 2;
@@ -106,16 +111,19 @@ static void bad_cache_calls(kvloft_store *store) {
     FAILS(kvloft_sequence_new(cache, tokens, 1ull << 32, NULL, &sequence), LIMIT, "tokens");
     OK(kvloft_sequence_new(cache, tokens, 3, NULL, &sequence));
 
-    const kvloft_publish_request good = {.struct_size = sizeof good, .sequence = sequence, .data = "1", .size = 1};
+    const kvloft_publish_request good = {
+        .struct_size = sizeof good, .sequence = sequence, .data = "1", .size = 1};
     kvloft_publish_request bad[] = {good, good, good, good, good, good, good};
-    const char *causes[] = {"block is 1", "space is 1", "shard is 1", "variant is 7", "data is NULL", "no bytes", "sequence is NULL"};
+    const char *causes[] = {"block is 1",   "space is 1", "shard is 1",      "variant is 7",
+                            "data is NULL", "no bytes",   "sequence is NULL"};
     bad[0].block = bad[1].space = bad[2].shard = 1;
     bad[3].variant = 7;
     bad[4].data = NULL;
     bad[5].size = 0;
     bad[6].sequence = NULL;
     kvloft_publish_result published = {.struct_size = sizeof published};
-    for (size_t i = 0; i < COUNT(bad); i++) FAILS(kvloft_cache_publish(cache, &bad[i], &published, NULL), INVALID, causes[i]);
+    for (size_t i = 0; i < COUNT(bad); i++)
+        FAILS(kvloft_cache_publish(cache, &bad[i], &published, NULL), INVALID, causes[i]);
     FAILS(kvloft_cache_publish(cache, &good, NULL, NULL), INVALID, "out_result is NULL");
 
     kvloft_evict_request evict = {.struct_size = sizeof evict};
@@ -154,7 +162,8 @@ int main(int argc, char **argv) {
     damage_reaches_the_log(store, argv[1]);
     OK(kvloft_store_close(store, 0));
 
-    OK(kvloft_store_close(NULL, 0) | kvloft_cache_close(NULL) | kvloft_sequence_free(NULL) | kvloft_op_free(NULL));
+    OK(kvloft_store_close(NULL, 0) | kvloft_cache_close(NULL) | kvloft_sequence_free(NULL) |
+       kvloft_op_free(NULL));
     OK(kvloft_borrow_release(NULL) | kvloft_reservation_abort(NULL));
     return 0;
 }

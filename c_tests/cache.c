@@ -8,8 +8,13 @@ static const uint32_t tokens[TOKENS + 1] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 1
 static kvloft_cache *open_cache(kvloft_store *store, const char *weights, uint32_t kind, uint32_t shards) {
     kvloft_field identity[] = {{"weights", weights, strlen(weights)}, {"kv", "f16", 3}};
     kvloft_space space = {.kind = kind};
-    kvloft_cache_options options = {.struct_size = sizeof options, .block_tokens = BLOCK, .store = store,
-                                    .spaces = &space, .n_spaces = 1, .space_stride = sizeof space, .shards = shards};
+    kvloft_cache_options options = {.struct_size = sizeof options,
+                                    .block_tokens = BLOCK,
+                                    .store = store,
+                                    .spaces = &space,
+                                    .n_spaces = 1,
+                                    .space_stride = sizeof space,
+                                    .shards = shards};
     kvloft_cache *cache;
     OK(kvloft_cache_open(identity, 2, &options, &cache));
     return cache;
@@ -25,8 +30,12 @@ static kvloft_sequence *sequence_of(kvloft_cache *cache, size_t n_tokens, kvloft
 static uint32_t publish(kvloft_cache *cache, kvloft_sequence *sequence, size_t block, uint32_t shard) {
     char bytes[BYTES];
     fill(bytes, BYTES, block * 10 + shard);
-    kvloft_publish_request request = {.struct_size = sizeof request, .sequence = sequence, .block = block,
-                                      .shard = shard, .data = bytes, .size = BYTES};
+    kvloft_publish_request request = {.struct_size = sizeof request,
+                                      .sequence = sequence,
+                                      .block = block,
+                                      .shard = shard,
+                                      .data = bytes,
+                                      .size = BYTES};
     kvloft_publish_result result = {.struct_size = sizeof result};
     OK(kvloft_cache_publish(cache, &request, &result, NULL));
     return result.outcome;
@@ -49,7 +58,8 @@ static size_t blocks_matched(kvloft_cache *cache, size_t n_tokens, kvloft_scope 
 
 static void publish_all(kvloft_cache *cache, kvloft_scope scope) {
     kvloft_sequence *sequence = sequence_of(cache, TOKENS, scope);
-    for (size_t block = 0; block < 4; block++) CHECK(publish(cache, sequence, block, 0) != KVLOFT_PUBLISH_REFUSED);
+    for (size_t block = 0; block < 4; block++)
+        CHECK(publish(cache, sequence, block, 0) != KVLOFT_PUBLISH_REFUSED);
     OK(kvloft_sequence_free(sequence));
 }
 
@@ -92,15 +102,20 @@ static void a_chain_matches_to_its_first_gap(kvloft_cache *cache, kvloft_sequenc
     publish(cache, sequence, 3, 0);
     CHECK(match(cache, sequence).n_tokens == BLOCK);
 
-    kvloft_publish_request request = {.struct_size = sizeof request, .sequence = sequence, .block = 1,
-                                      .variant = KVLOFT_VARIANT_TAINTED, .data = "lossy", .size = 5};
+    kvloft_publish_request request = {.struct_size = sizeof request,
+                                      .sequence = sequence,
+                                      .block = 1,
+                                      .variant = KVLOFT_VARIANT_TAINTED,
+                                      .data = "lossy",
+                                      .size = 5};
     kvloft_publish_result result = {.struct_size = sizeof result};
     OK(kvloft_cache_publish(cache, &request, &result, NULL));
     CHECK(result.outcome == KVLOFT_PUBLISH_STORED && match(cache, sequence).n_tokens == BLOCK);
 
     void *data;
     size_t size;
-    request = (kvloft_publish_request){.struct_size = sizeof request, .sequence = sequence, .block = 1, .reserve_size = BYTES};
+    request = (kvloft_publish_request){
+        .struct_size = sizeof request, .sequence = sequence, .block = 1, .reserve_size = BYTES};
     OK(kvloft_cache_publish(cache, &request, &result, NULL));
     CHECK(result.outcome == KVLOFT_PUBLISH_RESERVED);
     OK(kvloft_reservation_bytes(result.reservation, &data, &size));
@@ -117,7 +132,8 @@ static void a_lease_lends_and_rejects(kvloft_cache *cache, kvloft_sequence *sequ
     for (size_t part = 0; part < 4; part++) CHECK(part_holds(cache, found.lease, part, part * 10));
     FAILS(kvloft_lease_borrow(cache, found.lease, 4, 0, &borrow), INVALID, "part is 4");
     OK(kvloft_lease_reject(cache, found.lease, 2));
-    CHECK(match(cache, sequence).n_tokens == 2 * BLOCK && publish(cache, sequence, 2, 0) == KVLOFT_PUBLISH_STORED);
+    CHECK(match(cache, sequence).n_tokens == 2 * BLOCK &&
+          publish(cache, sequence, 2, 0) == KVLOFT_PUBLISH_STORED);
     OK(kvloft_lease_release(cache, found.lease));
 
     kvloft_evict_result gone = evict(cache, sequence, 3);
@@ -140,7 +156,8 @@ static void state_stays_in_its_scope(kvloft_store *store) {
     kvloft_adapter adapter = {.scale = 1};
     OK(kvloft_digest_bytes("lora", 4, &adapter.digest));
     kvloft_media image = {adapter.digest, 2 * BLOCK + 1, BLOCK};
-    const kvloft_scope salted = {.salt = "alice", .salt_size = 5}, adapted = {.adapters = &adapter, .n_adapters = 1};
+    const kvloft_scope salted = {.salt = "alice", .salt_size = 5},
+                       adapted = {.adapters = &adapter, .n_adapters = 1};
     publish_all(cache, plain);
     CHECK(blocks_matched(other, TOKENS + 1, plain) == 0 && blocks_matched(cache, TOKENS + 1, salted) == 0);
     CHECK(blocks_matched(cache, TOKENS + 1, adapted) == 0);
@@ -156,11 +173,13 @@ static void state_stays_in_its_scope(kvloft_store *store) {
     publish_all(other, plain);
     kvloft_purge_request request = {.struct_size = sizeof request, .salt = "alice", .salt_size = 5};
     OK(kvloft_store_purge(store, &request, &count));
-    CHECK(count == 8 && blocks_matched(other, TOKENS + 1, salted) == 0 && blocks_matched(other, TOKENS + 1, plain) == 4);
+    CHECK(count == 8 && blocks_matched(other, TOKENS + 1, salted) == 0 &&
+          blocks_matched(other, TOKENS + 1, plain) == 4);
     OK(kvloft_cache_identity(cache, identity));
     request = (kvloft_purge_request){.struct_size = sizeof request, .identity = identity};
     OK(kvloft_store_purge(store, &request, &count));
-    CHECK(count == 8 && blocks_matched(cache, TOKENS + 1, plain) == 0 && blocks_matched(other, TOKENS + 1, plain) == 4);
+    CHECK(count == 8 && blocks_matched(cache, TOKENS + 1, plain) == 0 &&
+          blocks_matched(other, TOKENS + 1, plain) == 4);
 
     kvloft_sequence *foreign = sequence_of(other, TOKENS, plain);
     kvloft_match_request crossed = {.struct_size = sizeof crossed, .sequence = foreign};

@@ -14,7 +14,8 @@ static void objects_of_any_size_come_back(kvloft_store *store) {
         CHECK(put_seeded(store, name, sizes[i], i) == KVLOFT_ITEM_DONE);
         for (size_t other = 0; other < COUNT(sizes); other += 2) {
             CHECK(put_seeded(store, name, sizes[other], 99) == KVLOFT_ITEM_DONE);
-            CHECK(get_seeded(store, name, sizes[other], i) == (other == i ? KVLOFT_ITEM_DONE : KVLOFT_ITEM_WRONG_SIZE));
+            CHECK(get_seeded(store, name, sizes[other], i) ==
+                  (other == i ? KVLOFT_ITEM_DONE : KVLOFT_ITEM_WRONG_SIZE));
         }
         OK(kvloft_store_borrow(store, &item, sizeof item, 0, &borrow));
         OK(kvloft_borrow_bytes(borrow, &data, &size));
@@ -36,11 +37,13 @@ static void each_item_has_its_own_outcome(kvloft_store *store) {
     CHECK(gets[0].outcome == KVLOFT_ITEM_DONE && holds(first, 100, 1));
     CHECK(gets[0].metadata_size == 4 && memcmp(gets[0].metadata, "meta", 4) == 0);
     CHECK(gets[1].outcome == KVLOFT_ITEM_MISSING && strcmp(absent, "intact") == 0);
-    CHECK(gets[2].outcome == KVLOFT_ITEM_WRONG_SIZE && gets[2].object_size == 100 && strcmp(small, "intact") == 0);
+    CHECK(gets[2].outcome == KVLOFT_ITEM_WRONG_SIZE && gets[2].object_size == 100 &&
+          strcmp(small, "intact") == 0);
     CHECK(gets[3].outcome == KVLOFT_ITEM_DONE && holds(second, 100, 1));
 
     OK(kvloft_store_batch_exists(store, gets, 4, sizeof gets[0], 0, NULL));
-    CHECK(gets[2].outcome == KVLOFT_ITEM_DONE && gets[2].object_size == 100 && gets[1].outcome == KVLOFT_ITEM_MISSING);
+    CHECK(gets[2].outcome == KVLOFT_ITEM_DONE && gets[2].object_size == 100 &&
+          gets[1].outcome == KVLOFT_ITEM_MISSING);
     OK(kvloft_store_batch_put(store, NULL, 0, 0, 0, NULL));
     free(puts[0].data);
     free(puts[1].data);
@@ -64,10 +67,12 @@ static void segments_scatter_and_gather(kvloft_store *store) {
     uint64_t id;
     OK(kvloft_store_register(store, &region, &id));
 
-    kvloft_segment from[] = {{.data = source, .size = 5}, {.size = 0}, {.data = source + 5, .size = size - 5}};
+    kvloft_segment from[] = {
+        {.data = source, .size = 5}, {.size = 0}, {.data = source + 5, .size = size - 5}};
     kvloft_item item = {.name = "pieces", .segments = from, .n_segments = 3};
     OK(kvloft_store_batch_put(store, &item, 1, sizeof item, 0, NULL));
-    kvloft_segment to[] = {{.region = id, .offset = size + 1 - cut, .size = cut}, {.region = id, .size = size - cut}};
+    kvloft_segment to[] = {{.region = id, .offset = size + 1 - cut, .size = cut},
+                           {.region = id, .size = size - cut}};
     item = (kvloft_item){.name = "pieces", .segments = to, .n_segments = 2};
     OK(kvloft_store_batch_get(store, &item, 1, sizeof item, 0, NULL));
     CHECK(item.outcome == KVLOFT_ITEM_DONE && target[size - cut] == 0);
@@ -143,19 +148,22 @@ static void submitted_batches_use_regions(kvloft_store *store) {
     kvloft_item items[4];
     for (int i = 0; i < 4; i++) {
         pieces[i] = (kvloft_segment){.region = id, .offset = i * MIB, .size = MIB};
-        items[i] = (kvloft_item){.name = i == 3 ? "absent" : "twice", .segments = &pieces[i], .n_segments = 1};
+        items[i] =
+            (kvloft_item){.name = i == 3 ? "absent" : "twice", .segments = &pieces[i], .n_segments = 1};
     }
     OK(kvloft_store_batch_put(store, items, 2, sizeof *items, 0, &op));
     OK(finish(op).status);
     OK(kvloft_store_batch_get(store, items + 1, 3, sizeof *items, 0, &op));
     OK(finish(op).status);
-    CHECK(holds(memory + MIB, MIB, 1) && holds(memory + 2 * MIB, MIB, 1) && items[3].outcome == KVLOFT_ITEM_MISSING);
+    CHECK(holds(memory + MIB, MIB, 1) && holds(memory + 2 * MIB, MIB, 1) &&
+          items[3].outcome == KVLOFT_ITEM_MISSING);
     OK(kvloft_store_unregister(store, id));
     free(memory);
 }
 
 static void a_prefix_is_only_text(kvloft_store *store) {
-    const char *prefixes[] = {"*", "?", "[a-z]", ".", ".*", "\\", "(", "a|", "^", "$", "é", "\xff", "\r\n", "a b", "{1}"};
+    const char *prefixes[] = {"*", "?", "[a-z]", ".",    ".*",   "\\",  "(",  "a|",
+                              "^", "$", "é",     "\xff", "\r\n", "a b", "{1}"};
     char name[32];
     put_seeded(store, "z", 1, 1);
     put_seeded(store, "z*?[a-z].\\(a|^$", 300 * KIB, 1);
@@ -197,7 +205,8 @@ int main(int argc, char **argv) {
     };
     for (int arg = 1; arg < argc; arg++) {
         char url[4096];
-        snprintf(url, sizeof url, "%s%s", argv[arg], strpbrk(argv[arg], "?:") ? "" : "?size=64M&objects=5000");
+        snprintf(url, sizeof url, "%s%s", argv[arg],
+                 strpbrk(argv[arg], "?:") ? "" : "?size=64M&objects=5000");
         kvloft_store *store = connect_to_argument(url);
         for (size_t i = 0; i < COUNT(tests); i++) {
             purge_prefix(store, "");

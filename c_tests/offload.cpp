@@ -17,7 +17,8 @@ kvloft::Store connect(const std::string &directory) {
 // An engine's memory. A page of it is filled from a seed.
 struct Memory {
     explicit Memory(const kvloft::Store &store)
-        : bytes(n_pages * page), tensor{store.register_region(bytes.data(), bytes.size()), 0},
+        : bytes(n_pages * page),
+          tensor{store.register_region(bytes.data(), bytes.size()), 0},
           pool(store, KVLOFT_ORDER_CONTIGUOUS, {&tensor, 1}, {n_pages, 1, 1, page}) {}
 
     Numbers filled(Numbers pages, uint64_t seed) {

@@ -39,8 +39,14 @@ static Engine open_engine(kvloft_store *store) {
         OK(kvloft_store_register(store, &region, &id));
         kvloft_plane planes[2 * LAYERS];
         for (uint32_t part = 0; part < COUNT(planes); part++)
-            planes[part] = (kvloft_plane){id, place_of(layout, 0, part * RUNS), place_of(layout, 1, 0), RUN,
-                                          {{RUNS, place_of(layout, 0, 1)}}, 1, part / 2, 0};
+            planes[part] = (kvloft_plane){id,
+                                          place_of(layout, 0, part * RUNS),
+                                          place_of(layout, 1, 0),
+                                          RUN,
+                                          {{RUNS, place_of(layout, 0, 1)}},
+                                          1,
+                                          part / 2,
+                                          0};
         OK(kvloft_pool_new(store, planes, COUNT(planes), sizeof *planes, PAGES, &e.pools[layout]));
     }
     static const uint32_t tokens[PAGES + 1];
@@ -76,8 +82,12 @@ static bool has_block(Engine e, int layout, uint32_t block, uint64_t seed) {
 }
 
 static kvloft_transfer_result save(Engine e, int layout, size_t n_pages) {
-    kvloft_save_request request = {.struct_size = sizeof request, .timeout_ms = 60000, .pool = e.pools[layout],
-                                   .pages = pages, .n_pages = n_pages, .sequence = e.sequence};
+    kvloft_save_request request = {.struct_size = sizeof request,
+                                   .timeout_ms = 60000,
+                                   .pool = e.pools[layout],
+                                   .pages = pages,
+                                   .n_pages = n_pages,
+                                   .sequence = e.sequence};
     kvloft_transfer_result result = {.struct_size = sizeof result};
     kvloft_op *op;
     OK(kvloft_cache_save(e.cache, &request, &result, &op));
@@ -93,7 +103,8 @@ static uint32_t load(Engine e, int layout, bool by_layers, uint64_t seed) {
     kvloft_match_result match = {.struct_size = sizeof match};
     OK(kvloft_cache_acquire(e.cache, &wanted, &match, NULL));
     if (match.n_parts == 0) return 0;
-    kvloft_load_request request = {sizeof request, 60000, e.pools[layout], pages, match.n_parts, match.lease, 0, NULL};
+    kvloft_load_request request = {
+        sizeof request, 60000, e.pools[layout], pages, match.n_parts, match.lease, 0, NULL};
     kvloft_transfer_result result = {.struct_size = sizeof result};
     kvloft_layers *layers = NULL;
     kvloft_op *op;

@@ -15,12 +15,12 @@ using Numbers = std::vector<uint32_t>;
 constexpr uint32_t block_tokens = 4;
 
 // The statement throws KVLOFT_ERROR_`code`, and the message holds `cause`.
-#define THROWS(statement, code, cause)                                                \
-    try {                                                                             \
-        (void)(statement);                                                            \
-        CHECK(!"it did not throw");                                                   \
-    } catch (const kvloft::Error &error) {                                            \
-        CHECK(error.status() == KVLOFT_ERROR_##code && strstr(error.what(), cause));  \
+#define THROWS(statement, code, cause)                                               \
+    try {                                                                            \
+        (void)(statement);                                                           \
+        CHECK(!"it did not throw");                                                  \
+    } catch (const kvloft::Error &error) {                                           \
+        CHECK(error.status() == KVLOFT_ERROR_##code && strstr(error.what(), cause)); \
     }
 
 // A block for each letter, and one more token, so that all of them can match.

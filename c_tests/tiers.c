@@ -22,17 +22,20 @@ static Tiers open_tiers(const char *name, const char *slow_options) {
 }
 
 static void close_tiers(Tiers tiers) {
-    OK(kvloft_store_close(tiers.stack, 0) | kvloft_store_close(tiers.fast, 0) | kvloft_store_close(tiers.slow, 0));
+    OK(kvloft_store_close(tiers.stack, 0) | kvloft_store_close(tiers.fast, 0) |
+       kvloft_store_close(tiers.slow, 0));
 }
 
 static void writes_go_behind_and_reads_promote(void) {
     const Tiers t = open_tiers("promote", "size=16M");
     CHECK(put_seeded(t.stack, "a", 100 * KIB, 1) == KVLOFT_ITEM_DONE && exists(t.fast, "a"));
     OK(kvloft_store_flush(t.stack, 0));
-    CHECK(get_seeded(t.slow, "a", 100 * KIB, 1) == KVLOFT_ITEM_DONE && tier_stats(t.stack, 1).queued_writes == 0);
+    CHECK(get_seeded(t.slow, "a", 100 * KIB, 1) == KVLOFT_ITEM_DONE &&
+          tier_stats(t.stack, 1).queued_writes == 0);
     CHECK(purge_prefix(t.fast, "") == 1 && exists(t.stack, "a") && !exists(t.fast, "a"));
     CHECK(put_seeded(t.stack, "a", 100 * KIB, 2) == KVLOFT_ITEM_DONE);
-    CHECK(get_seeded(t.stack, "a", 100 * KIB, 1) == KVLOFT_ITEM_DONE && get_seeded(t.fast, "a", 100 * KIB, 1) == KVLOFT_ITEM_DONE);
+    CHECK(get_seeded(t.stack, "a", 100 * KIB, 1) == KVLOFT_ITEM_DONE &&
+          get_seeded(t.fast, "a", 100 * KIB, 1) == KVLOFT_ITEM_DONE);
 
     // A damaged copy in memory is replaced from the disk.
     for (int by_borrow = 0; by_borrow < 2; by_borrow++) {

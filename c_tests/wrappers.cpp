@@ -6,7 +6,8 @@
 using namespace std::chrono_literals;
 
 template <class... T>
-constexpr bool move_only = ((std::is_nothrow_move_constructible_v<T> && !std::is_copy_constructible_v<T>) && ...);
+constexpr bool move_only =
+    ((std::is_nothrow_move_constructible_v<T> && !std::is_copy_constructible_v<T>) && ...);
 static_assert(move_only<kvloft::Store, kvloft::Cache, kvloft::Sequence, kvloft::Lease, kvloft::Borrow,
                         kvloft::Reservation, kvloft::Operation>);
 
@@ -37,7 +38,8 @@ static void batches(const kvloft::Store &store) {
 }
 
 static kvloft::Lease request(const kvloft::Store &store) {
-    const auto identity = kvloft::Identity().add("weights", kvloft::digest("w", 1)).add("kv", "f16").add("rope", 1e4);
+    const auto identity =
+        kvloft::Identity().add("weights", kvloft::digest("w", 1)).add("kv", "f16").add("rope", 1e4);
     const auto cache = kvloft::Cache::open(identity, kvloft::CacheOptions().block_tokens(2).store(store));
     const auto sequence = cache.sequence(std::vector<int32_t>{1, 2, 3, 4, 5}, kvloft::Scope().salt("alice"));
     CHECK(!cache.acquire(sequence) && cache.publish(sequence, 0, "one", 4) == KVLOFT_PUBLISH_STORED);
@@ -49,7 +51,8 @@ static kvloft::Lease request(const kvloft::Store &store) {
 }
 
 int main(int, char **argv) {
-    auto store = kvloft::Store::connect(argv[1] + std::string("?size=1M"), kvloft::StoreOptions().timeout(3s));
+    auto store =
+        kvloft::Store::connect(argv[1] + std::string("?size=1M"), kvloft::StoreOptions().timeout(3s));
     batches(store);
     const auto lease = request(store);
     CHECK(store.purge_salt("") == 0 && store.purge_salt("alice") == 2);

@@ -32,7 +32,9 @@ struct Flags {
             else if (flag == "--only" && at + 1 < argc) only = argv[++at];
             else if (flag.rfind("--", 0) != 0) operands.push_back(flag);
             else {
-                std::fprintf(stderr, "bad flag %s; the flags are --quick, --json, --trace FILE, --only TEXT\n", argv[at]);
+                std::fprintf(stderr,
+                             "bad flag %s; the flags are --quick, --json, --trace FILE, --only TEXT\n",
+                             argv[at]);
                 std::exit(2);
             }
         }
@@ -77,7 +79,8 @@ public:
     void row(const std::string &name, const std::string &metric, double ours, double peer,
              const std::string &against, Better better) {
         const double ratio = better == Better::Higher ? ours / peer : peer / ours;
-        std::printf(json_ ? "{\"case\":\"%s\",\"metric\":\"%s\",\"ours\":%.6g,\"peer\":%.6g,\"against\":\"%s\",\"ratio\":%.4f}\n"
+        std::printf(json_ ? "{\"case\":\"%s\",\"metric\":\"%s\",\"ours\":%.6g,\"peer\":%.6g,\"against\":\"%"
+                            "s\",\"ratio\":%.4f}\n"
                           : "%-44s %-8s ours %10.4g  peer %10.4g  %-24s %6.2fx\n",
                     name.c_str(), metric.c_str(), ours, peer, against.c_str(), ratio);
         std::fflush(stdout);

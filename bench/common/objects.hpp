@@ -23,7 +23,8 @@ public:
         madvise(data, size, MADV_HUGEPAGE);
         data_ = static_cast<char *>(data);
         uint64_t word = std::random_device()();
-        for (size_t at = 0; at + 8 <= size; at += 8) std::memcpy(data_ + at, &(word = word * 6364136223846793005 + 1), 8);
+        for (size_t at = 0; at + 8 <= size; at += 8)
+            std::memcpy(data_ + at, &(word = word * 6364136223846793005 + 1), 8);
     }
     Buffer(const Buffer &) = delete;
     ~Buffer() { munmap(data_, size_); }
@@ -42,7 +43,8 @@ inline std::vector<std::string> fresh_names(size_t count) {
     for (size_t index = 0; index < count; index++) {
         char key[33];
         std::snprintf(key, sizeof key, "%016llx%016zx", static_cast<unsigned long long>(random()), index);
-        names.push_back("kv1-" + std::string(32, 'a') + "-" + std::string(32, 'b') + "-" + key + "-0-0-block-clean");
+        names.push_back("kv1-" + std::string(32, 'a') + "-" + std::string(32, 'b') + "-" + key +
+                        "-0-0-block-clean");
     }
     return names;
 }
@@ -59,9 +61,11 @@ inline double time_batches(decltype(&kvloft_store_batch_get) call, const kvloft:
                            std::vector<kvloft::Item> &items, size_t batch) {
     const double time = seconds([&] {
         for (size_t at = 0; at < items.size(); at += batch)
-            kvloft::check(call(store.handle(), &items[at], std::min(batch, items.size() - at), sizeof items[0], 0, nullptr));
+            kvloft::check(call(store.handle(), &items[at], std::min(batch, items.size() - at),
+                               sizeof items[0], 0, nullptr));
     });
-    for (const auto &item : items) require(item.done(), "an item's outcome is " + std::to_string(item.outcome));
+    for (const auto &item : items)
+        require(item.done(), "an item's outcome is " + std::to_string(item.outcome));
     return time;
 }
 

@@ -112,7 +112,9 @@ inline std::vector<Geometry> geometries(uint64_t total_bytes) {
 class Engine {
 public:
     Engine(const kvloft::Store &store, const Geometry &geometry, uint64_t region)
-        : store_(store), pages_(geometry.pages), pool_(store, placed(geometry.planes, region), pages_.size()),
+        : store_(store),
+          pages_(geometry.pages),
+          pool_(store, placed(geometry.planes, region), pages_.size()),
           cache_(kvloft::Cache::open(kvloft::Identity().add("geometry", geometry.name),
                                      kvloft::CacheOptions().block_tokens(block_tokens).store(store))),
           sequence_(cache_.sequence(std::vector<uint32_t>(pages_.size() * block_tokens + 1, 7))) {}

@@ -30,9 +30,11 @@ llama_context_params context_params() {
 class Bench {
 public:
     explicit Bench(const bench::Flags &flags)
-        : flags_(flags), report_(flags),
+        : flags_(flags),
+          report_(flags),
           origin_(flags.operands[0], llama_model_default_params(), context_params()),
-          url_(flags.operands[1] + "/store?size=256MiB"), state_file_(flags.operands[1] + "/state"),
+          url_(flags.operands[1] + "/store?size=256MiB"),
+          state_file_(flags.operands[1] + "/state"),
           model_(llama_model_load_from_file(origin_.paths[0].c_str(), origin_.model), llama_model_free),
           ctx_(model_ ? llama_init_from_model(model_.get(), origin_.context) : nullptr, llama_free) {
         require(ctx_ != nullptr, "cannot load the model");

@@ -32,19 +32,26 @@ struct Bench {
 
     // Moves new objects out and back, and removes them.
     void run_round(Side &side, Case shape, Times &times) {
-        const size_t calls = std::clamp<size_t>(64 * MiB / (shape.size * shape.batch), 1, shape.batch == 1 ? 200 : 20);
+        const size_t calls =
+            std::clamp<size_t>(64 * MiB / (shape.size * shape.batch), 1, shape.batch == 1 ? 200 : 20);
         const auto names = fresh_names(calls * shape.batch);
-        auto out = items_for(names, source.data(), shape.size), in = items_for(names, target.data(), shape.size);
+        auto out = items_for(names, source.data(), shape.size),
+             in = items_for(names, target.data(), shape.size);
         const size_t last = (names.size() - 1) * shape.size;
         target.data()[last] = ~source.data()[last];
-        for (size_t at = 0; at < names.size(); at += shape.batch) times[0].push_back(seconds([&] { side.put({&out[at], shape.batch}); }));
-        for (size_t at = 0; at < names.size(); at += shape.batch) times[1].push_back(seconds([&] { side.get({&in[at], shape.batch}); }));
-        require(std::memcmp(target.data() + last, source.data() + last, shape.size) == 0, "a get gave other bytes");
+        for (size_t at = 0; at < names.size(); at += shape.batch)
+            times[0].push_back(seconds([&] { side.put({&out[at], shape.batch}); }));
+        for (size_t at = 0; at < names.size(); at += shape.batch)
+            times[1].push_back(seconds([&] { side.get({&in[at], shape.batch}); }));
+        require(std::memcmp(target.data() + last, source.data() + last, shape.size) == 0,
+                "a get gave other bytes");
         side.clear();
     }
 
     void rows(Case shape, const Times &ours, const Times &peer, const std::string &against) {
-        const auto rate = [&](const std::vector<double> &times) { return shape.size * shape.batch / 1e9 / median(times); };
+        const auto rate = [&](const std::vector<double> &times) {
+            return shape.size * shape.batch / 1e9 / median(times);
+        };
         report.row("put " + shape.name(), "GB/s", rate(ours[0]), rate(peer[0]), against, Better::Higher);
         report.row("get " + shape.name(), "GB/s", rate(ours[1]), rate(peer[1]), against, Better::Higher);
     }
@@ -80,7 +87,10 @@ struct Bench {
             const auto times = take_turns(sides, shape);
             rows(shape, times[1], times[0], "mooncake-direct");
             const bool is_single_page = shape.size == 4 * KiB && shape.batch == 1;
-            rows(shape, times[2], times[0], shape.size >= MiB ? "mooncake-peer-large" : is_single_page ? "mooncake-peer-small" : "report:mooncake-peer");
+            rows(shape, times[2], times[0],
+                 shape.size >= MiB ? "mooncake-peer-large"
+                 : is_single_page  ? "mooncake-peer-small"
+                                   : "report:mooncake-peer");
             if (times.size() > 3) rows(shape, times[3], times[0], "report:mooncake-direct-blocking");
             if (shape.size >= MiB) large.push_back(times[1]);
         }
@@ -89,7 +99,8 @@ struct Bench {
         FILE *peer = popen("MOONCAKE_STORE_CHECKSUM=1 exec /proc/$PPID/exe --only \"$ONLY\"", "r");
         for (size_t index = 0; index < large.size(); index++) {
             Times times{{{0}, {0}}};
-            require(std::fscanf(peer, "%lg %lg", &times[0][0], &times[1][0]) == 2, "the checksum peer failed");
+            require(std::fscanf(peer, "%lg %lg", &times[0][0], &times[1][0]) == 2,
+                    "the checksum peer failed");
             rows(cases(flags, MiB)[index], large[index], times, "mooncake-checksum");
         }
         pclose(peer);
@@ -117,7 +128,8 @@ struct Bench {
         for (int is_frozen : {0, 1}) {
             if (is_frozen) kill(server, SIGSTOP);
             const auto names = fresh_names(3000);
-            auto out = items_for(names, source.data(), 64 * KiB), in = items_for(names, target.data(), 64 * KiB);
+            auto out = items_for(names, source.data(), 64 * KiB),
+                 in = items_for(names, target.data(), 64 * KiB);
             std::vector<double> submit_times, hit_times;
             for (size_t at = 0; at < names.size(); at++) {
                 std::optional<kvloft::Operation> put;
@@ -131,8 +143,10 @@ struct Bench {
             kill(server, SIGCONT);
             store.flush();
         }
-        report.row("p99 of a submit, server frozen", "us", submits[1], submits[0], "report:server-running", Better::Lower);
-        report.row("p99 of a 64KiB RAM hit, server frozen", "us", hits[1], hits[0], "report:server-running", Better::Lower);
+        report.row("p99 of a submit, server frozen", "us", submits[1], submits[0], "report:server-running",
+                   Better::Lower);
+        report.row("p99 of a 64KiB RAM hit, server frozen", "us", hits[1], hits[0], "report:server-running",
+                   Better::Lower);
     }
 };
 

@@ -26,8 +26,10 @@ class Kvloft : public Side {
 public:
     // With `submits`, a large batch is submitted and awaited, so that Mooncake works in place.
     Kvloft(const std::string &url, const Buffer &source, const Buffer &target, bool submits)
-        : store_(kvloft::Store::connect(url, kvloft::StoreOptions().timeout(std::chrono::minutes(1)))), submits_(submits) {
-        for (const Buffer *buffer : {&source, &target}) store_.register_region(buffer->data(), buffer->size());
+        : store_(kvloft::Store::connect(url, kvloft::StoreOptions().timeout(std::chrono::minutes(1)))),
+          submits_(submits) {
+        for (const Buffer *buffer : {&source, &target})
+            store_.register_region(buffer->data(), buffer->size());
     }
     void put(Batch batch) override {
         is_submitted(batch) ? store_.submit_put(batch).wait() : store_.put(batch);
@@ -49,13 +51,17 @@ private:
     bool submits_;
 };
 
-#define MOONCAKE(name) reinterpret_cast<decltype(&mooncake_store_##name)>(dlsym(library_, "mooncake_store_" #name))
+#define MOONCAKE(name) \
+    reinterpret_cast<decltype(&mooncake_store_##name)>(dlsym(library_, "mooncake_store_" #name))
 
 class BareMooncake : public Side {
 public:
     BareMooncake(const Buffer &source, const Buffer &target) {
-        require(MOONCAKE(setup)(client_, "127.0.0.1", "P2PHANDSHAKE", 0, 16 * MiB, "tcp", "", "127.0.0.1:50051") == 0, "no master");
-        for (const Buffer *buffer : {&source, &target}) MOONCAKE(register_buffer)(client_, buffer->data(), buffer->size());
+        require(MOONCAKE(setup)(client_, "127.0.0.1", "P2PHANDSHAKE", 0, 16 * MiB, "tcp", "",
+                                "127.0.0.1:50051") == 0,
+                "no master");
+        for (const Buffer *buffer : {&source, &target})
+            MOONCAKE(register_buffer)(client_, buffer->data(), buffer->size());
     }
     ~BareMooncake() override { MOONCAKE(destroy)(client_); }
     void put(Batch batch) override {
@@ -73,7 +79,8 @@ public:
 private:
     size_t describe(Batch batch) {
         keys_.clear(), buffers_.clear(), sizes_.clear();
-        for (const auto &item : batch) keys_.push_back(item.name), buffers_.push_back(item.data), sizes_.push_back(item.size);
+        for (const auto &item : batch)
+            keys_.push_back(item.name), buffers_.push_back(item.data), sizes_.push_back(item.size);
         return batch.size();
     }
 
@@ -93,17 +100,18 @@ public:
         const sockaddr_in address{AF_INET, htons(6379), {htonl(INADDR_LOOPBACK)}, {}};
         const int on = 1;
         setsockopt(socket_, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
-        require(connect(socket_, reinterpret_cast<const sockaddr *>(&address), sizeof address) == 0, "no Valkey");
+        require(connect(socket_, reinterpret_cast<const sockaddr *>(&address), sizeof address) == 0,
+                "no Valkey");
     }
-    ~BareValkey() override {
-        close(socket_);
-    }
+    ~BareValkey() override { close(socket_); }
     void put(Batch batch) override {
         std::vector<std::string> heads;
         std::vector<iovec> pieces;
-        for (const auto &item : batch) heads.push_back("*3\r\n$3\r\nSET\r\n" + bulk(item.name) + length(item.size));
+        for (const auto &item : batch)
+            heads.push_back("*3\r\n$3\r\nSET\r\n" + bulk(item.name) + length(item.size));
         for (size_t at = 0; at < batch.size(); at++)
-            pieces.insert(pieces.end(), {piece(heads[at]), {batch[at].data, batch[at].size}, piece(line_end_)});
+            pieces.insert(pieces.end(),
+                          {piece(heads[at]), {batch[at].data, batch[at].size}, piece(line_end_)});
         move(writev, pieces);
         expect_ok(batch.size());
     }
@@ -133,8 +141,10 @@ private:
         for (size_t at = 0; at < pieces.size();) {
             ssize_t moved = io(socket_, &pieces[at], pieces.size() - at);
             require(moved > 0, "the connection to Valkey failed");
-            for (; at < pieces.size() && size_t(moved) >= pieces[at].iov_len; at++) moved -= pieces[at].iov_len;
-            if (moved > 0) pieces[at] = {static_cast<char *>(pieces[at].iov_base) + moved, pieces[at].iov_len - moved};
+            for (; at < pieces.size() && size_t(moved) >= pieces[at].iov_len; at++)
+                moved -= pieces[at].iov_len;
+            if (moved > 0)
+                pieces[at] = {static_cast<char *>(pieces[at].iov_base) + moved, pieces[at].iov_len - moved};
         }
     }
     void expect_ok(size_t count) {

@@ -33,7 +33,8 @@ struct Bench {
 
     double time_memcpy(char *to, const char *from, size_t size, size_t threads) {
         const auto copy = [&](size_t thread) {
-            for (size_t at = thread * size; at < GiB; at += threads * size) std::memcpy(to + at, from + at, size);
+            for (size_t at = thread * size; at < GiB; at += threads * size)
+                std::memcpy(to + at, from + at, size);
         };
         return seconds([&] {
             std::vector<std::thread> others;
@@ -53,25 +54,31 @@ struct Bench {
         const Scratch scratch(memory, size_for(GiB));
         const double first_fill = put_fresh(scratch.store, MiB);
         report.row("first fill of a new store, 1MiB", "GB/s", GiB / 1e9 / first_fill,
-                   GiB / 1e9 / time_memcpy(target.data(), source.data(), MiB, 1), "report:memcpy", Better::Higher);
+                   GiB / 1e9 / time_memcpy(target.data(), source.data(), MiB, 1), "report:memcpy",
+                   Better::Higher);
         for (uint32_t threads : {1, 2}) {
-            const auto store = kvloft::Store::connect(scratch.path, kvloft::StoreOptions().copy_threads(threads));
+            const auto store =
+                kvloft::Store::connect(scratch.path, kvloft::StoreOptions().copy_threads(threads));
             put_fresh(store, MiB);
             for (size_t size : {1 * MiB, 2 * MiB, 4 * MiB, 8 * MiB}) {
                 std::vector<double> puts, gets, copies;
                 for (int round = 0; round < rounds; round++) {
                     const auto names = fresh_names(GiB / size);
-                    auto out = items_for(names, source.data(), size), in = items_for(names, target.data(), size);
+                    auto out = items_for(names, source.data(), size),
+                         in = items_for(names, target.data(), size);
                     copies.push_back(time_memcpy(target.data(), source.data(), size, threads));
                     puts.push_back(time_batches(kvloft_store_batch_put, store, out, 1));
                     target.data()[size] ^= 1;
                     gets.push_back(time_batches(kvloft_store_batch_get, store, in, 1));
-                    require(std::memcmp(target.data(), source.data(), 2 * size) == 0, "a get gave other bytes");
+                    require(std::memcmp(target.data(), source.data(), 2 * size) == 0,
+                            "a get gave other bytes");
                 }
                 const auto name = size_name(size) + (threads == 1 ? ", 1 thread" : ", 2 threads");
                 const double copy_rate = GiB / 1e9 / median(copies);
-                report.row("put " + name, "GB/s", GiB / 1e9 / median(puts), copy_rate, "memcpy", Better::Higher);
-                report.row("get " + name, "GB/s", GiB / 1e9 / median(gets), copy_rate, "memcpy", Better::Higher);
+                report.row("put " + name, "GB/s", GiB / 1e9 / median(puts), copy_rate, "memcpy",
+                           Better::Higher);
+                report.row("get " + name, "GB/s", GiB / 1e9 / median(gets), copy_rate, "memcpy",
+                           Better::Higher);
             }
         }
         two_processes(scratch.path);
@@ -94,14 +101,16 @@ struct Bench {
         if (child == 0) _exit(0);
         waitpid(child, nullptr, 0);
         report.row("put 1MiB, two processes", "GB/s", GiB / 1e9 / median(times),
-                   GiB / 1e9 / time_memcpy(target.data(), source.data(), MiB, 2), "report:memcpy", Better::Higher);
+                   GiB / 1e9 / time_memcpy(target.data(), source.data(), MiB, 2), "report:memcpy",
+                   Better::Higher);
     }
 
     // The peer writes a file for each object and reads it back: no checksum, no rename, no fsync, and
     // the removal of its old files is not timed. kvloft's store is full, so each of its puts evicts.
     void against_files(const std::string &parent, const std::string &against, size_t size) {
         const size_t count = std::min<size_t>(256 * MiB / size, flags.quick ? 8192 : 32768);
-        const Scratch scratch(parent, size_for(count * (size + KiB)) + "&objects=" + std::to_string(count * 5 / 4));
+        const Scratch scratch(parent,
+                              size_for(count * (size + KiB)) + "&objects=" + std::to_string(count * 5 / 4));
         for (int fill = 0; fill < 2; fill++) put_fresh(scratch.store, size, count * size);
         const std::string files = parent + "/files";
         std::vector<double> ours[3], theirs[3];
@@ -111,7 +120,8 @@ struct Bench {
             const int directory = open(files.c_str(), O_DIRECTORY);
             const auto each_file = [&](auto work) {
                 return seconds([&] {
-                    for (size_t at = 0; at < count; at++) require(work(names[at].c_str(), at * size), "a file failed");
+                    for (size_t at = 0; at < count; at++)
+                        require(work(names[at].c_str(), at * size), "a file failed");
                 });
             };
             auto items = items_for(names, source.data(), size);
@@ -129,7 +139,8 @@ struct Bench {
                 return read(file, target.data() + offset, size) == ssize_t(size) && close(file) == 0;
             }));
             ours[2].push_back(time_batches(kvloft_store_batch_exists, scratch.store, items, 1));
-            theirs[2].push_back(each_file([&](const char *name, size_t) { return faccessat(directory, name, F_OK, 0) == 0; }));
+            theirs[2].push_back(each_file(
+                [&](const char *name, size_t) { return faccessat(directory, name, F_OK, 0) == 0; }));
             close(directory);
             std::filesystem::remove_all(files);
         }
@@ -142,22 +153,26 @@ struct Bench {
     void scale(const std::string &disk) {
         const auto time_open = [](const std::string &path) {
             std::vector<double> times;
-            for (int round = 0; round < 5; round++) times.push_back(seconds([&] { kvloft::Store::connect(path); }));
+            for (int round = 0; round < 5; round++)
+                times.push_back(seconds([&] { kvloft::Store::connect(path); }));
             return median(times) * 1e3;
         };
         const Scratch scratch(disk, "size=4600M&objects=1000000");
         const double empty = time_open(scratch.path);
         for (int part = 0; part < 10; part++) put_fresh(scratch.store, 64, 64 * 100000);
         require(scratch.store.stats().objects == 1000000, "the store lost objects");
-        report.row("open a store of a million objects", "ms", time_open(scratch.path), empty, "report:empty-store", Better::Lower);
+        report.row("open a store of a million objects", "ms", time_open(scratch.path), empty,
+                   "report:empty-store", Better::Lower);
     }
 
     void table_share(const std::string &memory) {
         const Scratch scratch(memory, "size=256M");
         put_fresh(scratch.store, 64 * KiB, 512 * MiB);
         const auto stats = scratch.store.stats();
-        report.row("the table's share, 64KiB objects", "%", 100.0 * stats.table_bytes / stats.budget_bytes, 2, "report:limit", Better::Lower);
-        report.row("the objects' share, 64KiB objects", "%", 100.0 * stats.object_bytes / stats.budget_bytes, 85, "report:limit", Better::Higher);
+        report.row("the table's share, 64KiB objects", "%", 100.0 * stats.table_bytes / stats.budget_bytes, 2,
+                   "report:limit", Better::Lower);
+        report.row("the objects' share, 64KiB objects", "%", 100.0 * stats.object_bytes / stats.budget_bytes,
+                   85, "report:limit", Better::Higher);
     }
 };
 

@@ -131,33 +131,62 @@ private:
                 at(0) = now.bytes == 8 ? value : static_cast<uint32_t>(value);
             };
             switch (now.op) {
-            case Move: set(at(1)); break;
-            case Add: set(at(1) + at(2)); break;
-            case Mul: set(at(1) * at(2)); break;
-            case Mad: set(at(1) * at(2) + at(3)); break;
-            case Div: set(at(1) / at(2)); break;
-            case Rem: set(at(1) % at(2)); break;
-            case And: set(at(1) & at(2)); break;
-            case Shl: set(at(1) << at(2)); break;
-            case Shr: set(at(1) >> at(2)); break;
-            case Select: set(at(3) ? at(1) : at(2)); break;
-            case Equal: set(at(1) == at(2)); break;
-            case Unequal: set(at(1) != at(2)); break;
-            case AtLeast: set(at(1) >= at(2)); break;
-            case Load: {
-                const char *from = reach(at(now.count) + now.offset, now.bytes * now.count);
-                for (int part = 0; part < now.count; part++)
-                    std::memcpy(&(at(part) = 0), from + part * now.bytes, now.bytes);
-                break;
-            }
-            case Store: {
-                char *to = reach(at(0) + now.offset, now.bytes * now.count);
-                for (int part = 0; part < now.count; part++)
-                    std::memcpy(to + part * now.bytes, &at(1 + part), now.bytes);
-                break;
-            }
-            case Branch: next = at(0); break;
-            case Return: return;
+                case Move:
+                    set(at(1));
+                    break;
+                case Add:
+                    set(at(1) + at(2));
+                    break;
+                case Mul:
+                    set(at(1) * at(2));
+                    break;
+                case Mad:
+                    set(at(1) * at(2) + at(3));
+                    break;
+                case Div:
+                    set(at(1) / at(2));
+                    break;
+                case Rem:
+                    set(at(1) % at(2));
+                    break;
+                case And:
+                    set(at(1) & at(2));
+                    break;
+                case Shl:
+                    set(at(1) << at(2));
+                    break;
+                case Shr:
+                    set(at(1) >> at(2));
+                    break;
+                case Select:
+                    set(at(3) ? at(1) : at(2));
+                    break;
+                case Equal:
+                    set(at(1) == at(2));
+                    break;
+                case Unequal:
+                    set(at(1) != at(2));
+                    break;
+                case AtLeast:
+                    set(at(1) >= at(2));
+                    break;
+                case Load: {
+                    const char *from = reach(at(now.count) + now.offset, now.bytes * now.count);
+                    for (int part = 0; part < now.count; part++)
+                        std::memcpy(&(at(part) = 0), from + part * now.bytes, now.bytes);
+                    break;
+                }
+                case Store: {
+                    char *to = reach(at(0) + now.offset, now.bytes * now.count);
+                    for (int part = 0; part < now.count; part++)
+                        std::memcpy(to + part * now.bytes, &at(1 + part), now.bytes);
+                    break;
+                }
+                case Branch:
+                    next = at(0);
+                    break;
+                case Return:
+                    return;
             }
         }
     }

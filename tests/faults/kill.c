@@ -91,7 +91,8 @@ static pid_t start(void (*work)(uint64_t), uint64_t seed, bool own_namespace) {
         _exit(write(ends[1], &worker, sizeof worker) != sizeof worker);
     }
     expect_success(starter);
-    CHECK(read(ends[0], &worker, sizeof worker) == sizeof worker && close(ends[0]) == 0 && close(ends[1]) == 0);
+    CHECK(read(ends[0], &worker, sizeof worker) == sizeof worker && close(ends[0]) == 0 &&
+          close(ends[1]) == 0);
     return worker;
 }
 
@@ -122,7 +123,8 @@ static void nothing_has_leaked(kvloft_store *store) {
     const kvloft_stats stats = stats_of(store);
     CHECK(stats.handles == 1 && stats.pinned_bytes == 0);
     CHECK(put_seeded(store, "all", stats.capacity_bytes, 1) == KVLOFT_ITEM_DONE);
-    CHECK(get_seeded(store, "all", stats.capacity_bytes, 1) == KVLOFT_ITEM_DONE && purge_prefix(store, "") == 1);
+    CHECK(get_seeded(store, "all", stats.capacity_bytes, 1) == KVLOFT_ITEM_DONE &&
+          purge_prefix(store, "") == 1);
 }
 
 static void kills_cost_only_entries(kvloft_store *store) {
@@ -149,7 +151,8 @@ static void reads_go_on_under_a_frozen_writer(kvloft_store *store) {
     const int table = open_in_store("kvloft.table");
     for (uint32_t lock = 0; !lock;) {
         CHECK(kill(writer, SIGCONT) == 0 && usleep(500) == 0 && kill(writer, SIGSTOP) == 0);
-        CHECK(waitpid(writer, NULL, WUNTRACED) == writer && pread(table, &lock, sizeof lock, 0) == sizeof lock);
+        CHECK(waitpid(writer, NULL, WUNTRACED) == writer &&
+              pread(table, &lock, sizeof lock, 0) == sizeof lock);
     }
 
     kvloft_store *latecomer = connect_to(directory, "kv");

@@ -19,9 +19,9 @@ using Prompt = std::vector<llama_token>;
 
 // A test runs in a process of its own, with a directory of its own.
 inline std::map<std::string, void (*)()> tests;
-#define TEST(name)                                                        \
-    static void name();                                                   \
-    static const bool has_##name = tests.emplace(#name, name).second;     \
+#define TEST(name)                                                    \
+    static void name();                                               \
+    static const bool has_##name = tests.emplace(#name, name).second; \
     static void name()
 
 // Runs the current test again in a new process, where `is_second_process` is true.
@@ -130,7 +130,8 @@ private:
 class Engine : public Plain {
 public:
     explicit Engine(const Setup &setup = Setup())
-        : Plain(setup), store(kvloft::Store::connect(setup.url)),
+        : Plain(setup),
+          store(kvloft::Store::connect(setup.url)),
           cache(store, ctx, setup.origin(), setup.options) {}
 
     size_t restore(const Prompt &prompt, llama_seq_id seq = 0) {

@@ -12,9 +12,13 @@ static pid_t master, owner;
 static void start_cluster_with(const char *segment) {
     char command[256];
     // Long leases keep a frozen owner's segment in the cluster.
-    master = start_server("exec \"$MOONCAKE_MASTER\" $MASTER_FLAGS --rpc_port=7002 --metrics_port=7003 --client_ttl=300"
-                          " --default_kv_lease_ttl=\"${LEASE_MS:-300000}\"", 7002);
-    snprintf(command, sizeof command, "exec \"$SEGMENT_OWNER\" \"mooncake://127.0.0.1:7002?library=$MOONCAKE_LIBRARY&segment=%s\"", segment);
+    master = start_server(
+        "exec \"$MOONCAKE_MASTER\" $MASTER_FLAGS --rpc_port=7002 --metrics_port=7003 --client_ttl=300"
+        " --default_kv_lease_ttl=\"${LEASE_MS:-300000}\"",
+        7002);
+    snprintf(command, sizeof command,
+             "exec \"$SEGMENT_OWNER\" \"mooncake://127.0.0.1:7002?library=$MOONCAKE_LIBRARY&segment=%s\"",
+             segment);
     owner = start_command(command);
     kvloft_store *store = connect_to_argument(url);
     EVENTUALLY(can_put(store, "ready"));
@@ -45,7 +49,8 @@ static void connect_bare(void) {
     *(void **)&bare.put = dlsym(library, "mooncake_store_put_from");
     *(void **)&bare.get = dlsym(library, "mooncake_store_get_into");
     *(void **)&bare.remove = dlsym(library, "mooncake_store_remove");
-    CHECK(setup(bare.client = create(), "127.0.0.1", "P2PHANDSHAKE", 0, 16 * MIB, "tcp", "", "127.0.0.1:7002") == 0);
+    CHECK(setup(bare.client = create(), "127.0.0.1", "P2PHANDSHAKE", 0, 16 * MIB, "tcp", "",
+                "127.0.0.1:7002") == 0);
 }
 
 static kvloft_status connect_with(const char *library, const char *more, kvloft_store **store) {
@@ -65,7 +70,8 @@ static void libraries_tenants_and_signals(void) {
     FAILS(connect_with("libm.so.6", "", &store), INVALID, "mooncake_store_create");
     FAILS(connect_with(stock_library, "&tenant=a", &store), UNSUPPORTED, "setup_with_tenant");
     OK(connect_with(stock_library, "&host=127.0.0.1&protocol=tcp&buffer=8M&metadata=P2PHANDSHAKE", &store));
-    CHECK(pthread_sigmask(SIG_BLOCK, NULL, &mask) == 0 && sigisemptyset(&mask) && raise(SIGTERM) == 0 && was_signalled);
+    CHECK(pthread_sigmask(SIG_BLOCK, NULL, &mask) == 0 && sigisemptyset(&mask) && raise(SIGTERM) == 0 &&
+          was_signalled);
     OK(connect_with(getenv("MOONCAKE_LIBRARY"), "&tenant=default", &other));
     CHECK(can_put(other, "tenant's") && exists(store, "tenant's"));
     OK(kvloft_store_close(other, 0) | connect_with(getenv("MOONCAKE_LIBRARY"), "&tenant=a", &other));
@@ -83,20 +89,23 @@ static void libraries_tenants_and_signals(void) {
 static void halves_and_tampering(kvloft_store *store) {
     const char *halves[] = {"kvloft1/h/split", "kvloft1/p/split"};
     for (int half = 0; half < 2; half++) {
-        CHECK(put_seeded(store, "split", MIB, half) == KVLOFT_ITEM_DONE && get_seeded(store, "split", MIB, half) == KVLOFT_ITEM_DONE);
+        CHECK(put_seeded(store, "split", MIB, half) == KVLOFT_ITEM_DONE &&
+              get_seeded(store, "split", MIB, half) == KVLOFT_ITEM_DONE);
         CHECK(bare.remove(bare.client, halves[half], 1) == 0);
         CHECK(!exists(store, "split") && get_seeded(store, "split", MIB, half) == KVLOFT_ITEM_MISSING);
     }
     const struct {
         const char *name, *key;
         size_t size, replacement;
-    } tampers[] = {{"split", halves[1], MIB, MIB}, {"split", halves[1], MIB, 9}, {"split", halves[1], MIB, 2 * MIB},
-                   {"split", halves[0], MIB, 64},  {"whole", "kvloft1/w/whole", 100, 164}, {"whole", "kvloft1/w/whole", 100, 9}};
+    } tampers[] = {{"split", halves[1], MIB, MIB},         {"split", halves[1], MIB, 9},
+                   {"split", halves[1], MIB, 2 * MIB},     {"split", halves[0], MIB, 64},
+                   {"whole", "kvloft1/w/whole", 100, 164}, {"whole", "kvloft1/w/whole", 100, 9}};
     char *junk = filled(2 * MIB, 7);
     for (size_t i = 0; i < COUNT(tampers); i++) {
         CHECK(put_seeded(store, tampers[i].name, tampers[i].size, 5) == KVLOFT_ITEM_DONE);
         CHECK(get_seeded(store, tampers[i].name, tampers[i].size, 5) == KVLOFT_ITEM_DONE);
-        CHECK(bare.remove(bare.client, tampers[i].key, 1) == 0 && bare.put(bare.client, tampers[i].key, junk, tampers[i].replacement, NULL) == 0);
+        CHECK(bare.remove(bare.client, tampers[i].key, 1) == 0 &&
+              bare.put(bare.client, tampers[i].key, junk, tampers[i].replacement, NULL) == 0);
         CHECK(get_seeded(store, tampers[i].name, tampers[i].size, 5) == KVLOFT_ITEM_DAMAGED);
     }
     free(junk);
@@ -123,7 +132,8 @@ static void a_forced_remove_racing_a_get(kvloft_store *store) {
     for (int round = 0; round < 10; round++) {
         kvloft_item items[RACED];
         pthread_t remover;
-        for (int i = 0; i < RACED; i++) snprintf(names[i], 16, "race/%d", i), items[i] = item_of(names[i], source, 4 * MIB);
+        for (int i = 0; i < RACED; i++)
+            snprintf(names[i], 16, "race/%d", i), items[i] = item_of(names[i], source, 4 * MIB);
         OK(kvloft_store_batch_put(store, items, RACED, sizeof *items, 60000, NULL));
         for (int i = 0; i < RACED; i++) items[i].data = target + i * 4 * MIB;
         CHECK(pthread_create(&remover, NULL, replace_by_force, NULL) == 0);
@@ -199,7 +209,9 @@ static void a_full_segment(void) {
     end_cluster();
 }
 
-static bool is_zero(const char *bytes, size_t size) { return bytes[0] == 0 && memcmp(bytes, bytes + 1, size - 1) == 0; }
+static bool is_zero(const char *bytes, size_t size) {
+    return bytes[0] == 0 && memcmp(bytes, bytes + 1, size - 1) == 0;
+}
 
 // A frozen owner makes Mooncake give -800 after a minute, with transfers still queued.
 static void writes_after_a_failed_transfer(void) {
@@ -208,8 +220,11 @@ static void writes_after_a_failed_transfer(void) {
     kvloft_store *store = connect_to_argument(url);
     char names[N][16], *lent = calloc(N, SIZE), *staged = calloc(N, SIZE), *spare = malloc(SIZE);
     uint64_t id, spare_id;
-    OK(kvloft_store_register(store, &(kvloft_region){.struct_size = sizeof(kvloft_region), .data = lent, .size = N * SIZE}, &id));
-    OK(kvloft_store_register(store, &(kvloft_region){.struct_size = sizeof(kvloft_region), .data = spare, .size = SIZE}, &spare_id));
+    OK(kvloft_store_register(
+        store, &(kvloft_region){.struct_size = sizeof(kvloft_region), .data = lent, .size = N * SIZE}, &id));
+    OK(kvloft_store_register(
+        store, &(kvloft_region){.struct_size = sizeof(kvloft_region), .data = spare, .size = SIZE},
+        &spare_id));
     kvloft_item in_place[N], blocking[N];
     for (int i = 0; i < N; i++) {
         snprintf(names[i], sizeof names[i], "%d", i);
@@ -223,7 +238,8 @@ static void writes_after_a_failed_transfer(void) {
     FAILS(kvloft_store_batch_get(store, blocking, N, sizeof *blocking, 100, NULL), TIMEOUT, "mooncake://");
     OK(kvloft_store_batch_get(store, in_place, N, sizeof *in_place, 100, &op));
     OK(kvloft_op_wait_done(op, 60000, &state));
-    CHECK(state.status == KVLOFT_ERROR_TIMEOUT && !state.retired && in_place[0].outcome == KVLOFT_ITEM_FAILED);
+    CHECK(state.status == KVLOFT_ERROR_TIMEOUT && !state.retired &&
+          in_place[0].outcome == KVLOFT_ITEM_FAILED);
     FAILS(kvloft_op_free(op), BUSY, "not retired");
     FAILS(kvloft_store_unregister(store, id), BUSY, "not retired");
     OK(kvloft_store_unregister(store, spare_id));
@@ -235,7 +251,8 @@ static void writes_after_a_failed_transfer(void) {
     thaw(owner);
     EVENTUALLY(can_put(store, "after"));
     sleep(2);
-    CHECK(is_zero(lent, N * SIZE) && is_zero(staged, N * SIZE) && get_seeded(store, "3", SIZE, 3) == KVLOFT_ITEM_DONE);
+    CHECK(is_zero(lent, N * SIZE) && is_zero(staged, N * SIZE) &&
+          get_seeded(store, "3", SIZE, 3) == KVLOFT_ITEM_DONE);
     OK(kvloft_store_close(store, 0));
     end_cluster();
 }

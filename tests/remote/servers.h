@@ -14,14 +14,17 @@
 
 // A socket to a port on loopback, or -1.
 static inline int dial(int port) {
-    struct sockaddr_in address = {.sin_family = AF_INET, .sin_port = htons(port), .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    struct sockaddr_in address = {
+        .sin_family = AF_INET, .sin_port = htons(port), .sin_addr = {htonl(INADDR_LOOPBACK)}};
     const int descriptor = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    return connect(descriptor, (struct sockaddr *)&address, sizeof address) == 0 ? descriptor : (close(descriptor), -1);
+    return connect(descriptor, (struct sockaddr *)&address, sizeof address) == 0 ? descriptor
+                                                                                 : (close(descriptor), -1);
 }
 
 static inline pid_t start_command(const char *command) {
     pid_t process;
-    CHECK(posix_spawn(&process, "/bin/sh", NULL, NULL, (char *[]){"sh", "-c", (char *)command, NULL}, environ) == 0);
+    CHECK(posix_spawn(&process, "/bin/sh", NULL, NULL, (char *[]){"sh", "-c", (char *)command, NULL},
+                      environ) == 0);
     return process;
 }
 
@@ -31,13 +34,18 @@ static inline pid_t start_server(const char *command, int port) {
     return server;
 }
 
-static inline void freeze(pid_t server) { CHECK(kill(server, SIGSTOP) == 0 && waitpid(server, NULL, WUNTRACED) == server); }
+static inline void freeze(pid_t server) {
+    CHECK(kill(server, SIGSTOP) == 0 && waitpid(server, NULL, WUNTRACED) == server);
+}
 static inline void thaw(pid_t server) { CHECK(kill(server, SIGCONT) == 0); }
-static inline void stop(pid_t server) { CHECK(kill(server, SIGKILL) == 0 && waitpid(server, NULL, 0) == server); }
+static inline void stop(pid_t server) {
+    CHECK(kill(server, SIGKILL) == 0 && waitpid(server, NULL, 0) == server);
+}
 
 static inline bool can_put(kvloft_store *store, const char *name) {
     kvloft_item item = item_of(name, "1", 1);
-    return kvloft_store_batch_put(store, &item, 1, sizeof item, 1000, NULL) == KVLOFT_OK && item.outcome == KVLOFT_ITEM_DONE;
+    return kvloft_store_batch_put(store, &item, 1, sizeof item, 1000, NULL) == KVLOFT_OK &&
+           item.outcome == KVLOFT_ITEM_DONE;
 }
 
 // A stack of a fresh directory over `url`.
@@ -75,8 +83,11 @@ static inline Prompt prompt_on(kvloft_store *store, size_t blocks) {
 
 static inline void publish_blocks(Prompt prompt, size_t blocks) {
     for (size_t block = 0; block < blocks; block++) {
-        kvloft_publish_request request = {.struct_size = sizeof request, .sequence = prompt.sequence, .block = block,
-                                          .data = filled(300 * KIB, block), .size = 300 * KIB};
+        kvloft_publish_request request = {.struct_size = sizeof request,
+                                          .sequence = prompt.sequence,
+                                          .block = block,
+                                          .data = filled(300 * KIB, block),
+                                          .size = 300 * KIB};
         kvloft_publish_result result = {.struct_size = sizeof result};
         OK(kvloft_cache_publish(prompt.cache, &request, &result, NULL));
         free((void *)request.data);
@@ -85,7 +96,8 @@ static inline void publish_blocks(Prompt prompt, size_t blocks) {
 
 // Every block of the match must be the one that was published.
 static inline kvloft_match_result resume(Prompt prompt, uint32_t timeout_ms) {
-    kvloft_match_request request = {.struct_size = sizeof request, .sequence = prompt.sequence, .timeout_ms = timeout_ms};
+    kvloft_match_request request = {
+        .struct_size = sizeof request, .sequence = prompt.sequence, .timeout_ms = timeout_ms};
     kvloft_match_result result = {.struct_size = sizeof result};
     OK(kvloft_cache_acquire(prompt.cache, &request, &result, NULL));
     for (size_t part = 0; part < result.n_parts; part++) {
@@ -101,7 +113,9 @@ static inline kvloft_match_result resume(Prompt prompt, uint32_t timeout_ms) {
     return result;
 }
 
-static inline void end_prompt(Prompt prompt) { OK(kvloft_sequence_free(prompt.sequence) | kvloft_cache_close(prompt.cache)); }
+static inline void end_prompt(Prompt prompt) {
+    OK(kvloft_sequence_free(prompt.sequence) | kvloft_cache_close(prompt.cache));
+}
 
 // A server that is frozen costs a stack the remote part of a match, and only until it thaws.
 static inline void a_stack_outlives_a_frozen_server(const char *url, pid_t server) {
@@ -141,8 +155,8 @@ static inline void stores_outlive_their_server(const char *url, void (*start)(vo
         start();
         if (life == 0) alone = connect_to_argument(url);
         EVENTUALLY(can_put(alone, "name"));
-        EVENTUALLY(!tier_stats(stack, 1).is_down && can_put(stack, "behind") && kvloft_store_flush(stack, 0) == KVLOFT_OK &&
-                   exists(alone, "behind"));
+        EVENTUALLY(!tier_stats(stack, 1).is_down && can_put(stack, "behind") &&
+                   kvloft_store_flush(stack, 0) == KVLOFT_OK && exists(alone, "behind"));
         end();
         for (int i = 0; i < 4; i++) failed_query(alone, 1000);
         CHECK(stats_of(alone).is_down && failed_query(stack, 1000) && exists(stack, "early"));

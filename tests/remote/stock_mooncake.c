@@ -5,7 +5,8 @@
 #include <stdlib.h>
 
 // No function has more than eight arguments, and all of them are integers or pointers.
-#define ARGUMENTS intptr_t a, intptr_t b, intptr_t c, intptr_t d, intptr_t e, intptr_t f, intptr_t g, intptr_t h
+#define ARGUMENTS \
+    intptr_t a, intptr_t b, intptr_t c, intptr_t d, intptr_t e, intptr_t f, intptr_t g, intptr_t h
 
 static intptr_t forward(const char *name, ARGUMENTS) {
     intptr_t (*real)(ARGUMENTS);

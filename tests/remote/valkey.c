@@ -9,7 +9,9 @@
 static pid_t server;
 
 static void start(void) {
-    server = start_server("exec \"$VALKEY_SERVER\" --port 7001 --bind 127.0.0.1 --save '' --requirepass s3cr@t >/dev/null", 7001);
+    server = start_server(
+        "exec \"$VALKEY_SERVER\" --port 7001 --bind 127.0.0.1 --save '' --requirepass s3cr@t >/dev/null",
+        7001);
 }
 static void end(void) { stop(server); }
 
@@ -47,12 +49,17 @@ static void passwords_databases_and_expiry(void) {
 }
 
 static void tampering_is_found(kvloft_store *store) {
-    const char *tampers[] = {"SETRANGE kvloft1/a 5000 xyz", "SETRANGE kvloft1/a 17 x", "APPEND kvloft1/a x",
-                             "SET kvloft1/a short", "COPY kvloft1/b kvloft1/a REPLACE",
-                             "EVAL \"redis.call('DEL', KEYS[1]) redis.call('SADD', KEYS[1], 1)\" 1 kvloft1/a"};
+    const char *tampers[] = {
+        "SETRANGE kvloft1/a 5000 xyz",
+        "SETRANGE kvloft1/a 17 x",
+        "APPEND kvloft1/a x",
+        "SET kvloft1/a short",
+        "COPY kvloft1/b kvloft1/a REPLACE",
+        "EVAL \"redis.call('DEL', KEYS[1]) redis.call('SADD', KEYS[1], 1)\" 1 kvloft1/a"};
     put_seeded(store, "b", 10000, 2);
     for (size_t i = 0; i < COUNT(tampers); i++) {
-        CHECK(put_seeded(store, "a", 10000, 1) == KVLOFT_ITEM_DONE && get_seeded(store, "a", 10000, 1) == KVLOFT_ITEM_DONE);
+        CHECK(put_seeded(store, "a", 10000, 1) == KVLOFT_ITEM_DONE &&
+              get_seeded(store, "a", 10000, 1) == KVLOFT_ITEM_DONE);
         command(tampers[i]);
         CHECK(get_seeded(store, "a", 10000, 1) == KVLOFT_ITEM_DAMAGED && !exists(store, "a"));
     }
@@ -67,7 +74,8 @@ static void a_full_server_has_no_room(kvloft_store *store) {
         outcome = put_seeded(store, name, MIB, i);
         CHECK(i < 10);
     }
-    CHECK(outcome == KVLOFT_ITEM_NO_ROOM && !stats_of(store).is_down && get_seeded(store, "fill/0", MIB, 0) == KVLOFT_ITEM_DONE);
+    CHECK(outcome == KVLOFT_ITEM_NO_ROOM && !stats_of(store).is_down &&
+          get_seeded(store, "fill/0", MIB, 0) == KVLOFT_ITEM_DONE);
     CHECK(put_seeded(store, "fill/0", MIB, 0) == KVLOFT_ITEM_DONE);
     command("CONFIG SET maxmemory 0");
     purge_prefix(store, "");
@@ -134,7 +142,9 @@ static void short_timeouts_open_the_breaker_too(void) {
 
 static void a_patient_purge_does_not_wait_for_a_tier_that_is_down(void) {
     kvloft_store *store;
-    OK(kvloft_store_connect(URL, &(kvloft_store_options){.struct_size = sizeof(kvloft_store_options), .timeout_ms = 300}, &store));
+    OK(kvloft_store_connect(
+        URL, &(kvloft_store_options){.struct_size = sizeof(kvloft_store_options), .timeout_ms = 300},
+        &store));
     freeze(server);
     CHECK(failed_query(store, 300) == KVLOFT_ERROR_TIMEOUT && stats_of(store).is_down);
     kvloft_purge_request purge = {.struct_size = sizeof purge, .prefix = "", .timeout_ms = 30000};
@@ -160,7 +170,8 @@ static void nothing_waits_behind_a_frozen_server(void) {
     CHECK(finish(op).status == KVLOFT_OK && get.outcome == KVLOFT_ITEM_DONE);
     OK(kvloft_store_batch_put(stack, &put, 1, sizeof put, 20, &op));
     CHECK(finish(op).status == KVLOFT_ERROR_TIMEOUT && put.outcome == KVLOFT_ITEM_FAILED);
-    for (int i = N - 1; i >= 0; i--) CHECK(kvloft_op_cancel(ops[i]) == KVLOFT_OK && finish(ops[i]).status == KVLOFT_ERROR_CANCELLED);
+    for (int i = N - 1; i >= 0; i--)
+        CHECK(kvloft_op_cancel(ops[i]) == KVLOFT_OK && finish(ops[i]).status == KVLOFT_ERROR_CANCELLED);
 
     CHECK(can_put(stack, "never flushed"));
     FAILS(kvloft_store_close(stack, 50), TIMEOUT, "writes have not finished");

@@ -37,8 +37,8 @@ public:
     Timeout() = default;
     template <class Rep, class Period>
     Timeout(std::chrono::duration<Rep, Period> duration)
-        : ms_(static_cast<uint32_t>(
-              std::clamp(std::chrono::duration<double, std::milli>(duration).count(), 1.0, double{UINT32_MAX}))) {}
+        : ms_(static_cast<uint32_t>(std::clamp(std::chrono::duration<double, std::milli>(duration).count(),
+                                               1.0, double{UINT32_MAX}))) {}
     uint32_t ms() const noexcept { return ms_; }
 
 private:
@@ -102,7 +102,8 @@ T sized() noexcept {
 
 // C would stop at the NUL, and so act on other text than the caller gave.
 inline const char *c_text(const std::string &text, const char *what) {
-    if (text.find('\0') != std::string::npos) throw Error(KVLOFT_ERROR_INVALID, std::string(what) + " holds a NUL");
+    if (text.find('\0') != std::string::npos)
+        throw Error(KVLOFT_ERROR_INVALID, std::string(what) + " holds a NUL");
     return text.c_str();
 }
 

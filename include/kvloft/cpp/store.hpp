@@ -12,7 +12,8 @@ namespace kvloft {
 // One object of a batch. It points to its name and memory, and owns neither.
 struct Item : kvloft_item {
     Item() noexcept : kvloft_item{} {}
-    explicit Item(const char *item_name, const void *item_data = nullptr, uint64_t item_size = 0) noexcept : Item() {
+    explicit Item(const char *item_name, const void *item_data = nullptr, uint64_t item_size = 0) noexcept
+        : Item() {
         name = item_name;
         data = const_cast<void *>(item_data);
         size = item_size;
@@ -104,7 +105,9 @@ public:
     }
     void unregister_region(uint64_t id) const { check(kvloft_store_unregister(handle(), id)); }
 
-    void exists(Span<Item> items, Timeout timeout = {}) const { run(kvloft_store_batch_exists, items, timeout); }
+    void exists(Span<Item> items, Timeout timeout = {}) const {
+        run(kvloft_store_batch_exists, items, timeout);
+    }
     void get(Span<Item> items, Timeout timeout = {}) const { run(kvloft_store_batch_get, items, timeout); }
     void put(Span<Item> items, Timeout timeout = {}) const { run(kvloft_store_batch_put, items, timeout); }
 

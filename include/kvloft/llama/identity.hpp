@@ -57,10 +57,14 @@ inline Span<const llama_model_kv_override> overrides(const llama_model_params &p
 
 inline std::string override_text(const llama_model_kv_override &entry) {
     switch (entry.tag) {
-    case LLAMA_KV_OVERRIDE_TYPE_INT: return std::to_string(entry.val_i64);
-    case LLAMA_KV_OVERRIDE_TYPE_FLOAT: return bytes_of(entry.val_f64);
-    case LLAMA_KV_OVERRIDE_TYPE_BOOL: return entry.val_bool ? "true" : "false";
-    default: return {entry.val_str, std::find(entry.val_str, std::end(entry.val_str), '\0')};
+        case LLAMA_KV_OVERRIDE_TYPE_INT:
+            return std::to_string(entry.val_i64);
+        case LLAMA_KV_OVERRIDE_TYPE_FLOAT:
+            return bytes_of(entry.val_f64);
+        case LLAMA_KV_OVERRIDE_TYPE_BOOL:
+            return entry.val_bool ? "true" : "false";
+        default:
+            return {entry.val_str, std::find(entry.val_str, std::end(entry.val_str), '\0')};
     }
 }
 

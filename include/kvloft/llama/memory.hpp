@@ -10,8 +10,12 @@ namespace kvloft::llama::detail {
 class Run {
 public:
     Run(llama_seq_id seq, Span<const llama_token> tokens, size_t first_position, bool wants_logits)
-        : seq_(seq), tokens_(tokens.begin(), tokens.end()), positions_(tokens.size()),
-          seq_counts_(tokens.size(), 1), seqs_(tokens.size(), &seq_), outputs_(tokens.size()) {
+        : seq_(seq),
+          tokens_(tokens.begin(), tokens.end()),
+          positions_(tokens.size()),
+          seq_counts_(tokens.size(), 1),
+          seqs_(tokens.size(), &seq_),
+          outputs_(tokens.size()) {
         for (auto &position : positions_) position = static_cast<llama_pos>(first_position++);
         outputs_.back() = wants_logits;
     }
@@ -56,7 +60,9 @@ public:
     };
 
     Memory(llama_context *ctx, bool is_unified)
-        : ctx_(ctx), memory_(llama_get_memory(ctx)), n_sequences_(llama_n_seq_max(ctx) - is_unified),
+        : ctx_(ctx),
+          memory_(llama_get_memory(ctx)),
+          n_sequences_(llama_n_seq_max(ctx) - is_unified),
           scratch_(is_unified ? n_sequences_ : -1) {
         require(n_sequences_ > 0, "with kv_unified, kvloft takes the last sequence id: add 1 to n_seq_max");
         require(used_cells() == 0, "the context holds state: make the cache first, or clear the memory");

@@ -25,8 +25,11 @@ public:
     // The context must be empty. The cache decodes three tokens to measure it, and from then on sets its
     // adapters and causal attention. With kv_unified it takes the last sequence id.
     PromptCache(const Store &store, llama_context *ctx, const Origin &origin, const Options &options = {})
-        : ctx_(resumable(ctx, origin)), applied_(ctx), memory_(ctx, origin.context.kv_unified),
-          transfer_(open(store, origin, options)), requests_(memory_.n_sequences()) {}
+        : ctx_(resumable(ctx, origin)),
+          applied_(ctx),
+          memory_(ctx, origin.context.kv_unified),
+          transfer_(open(store, origin, options)),
+          requests_(memory_.n_sequences()) {}
     PromptCache(const PromptCache &) = delete;
 
     // Starts a request: empties `seq`, and loads the longest stored prefix of `prompt`. Gives its length,

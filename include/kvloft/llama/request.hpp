@@ -10,7 +10,10 @@ namespace kvloft::llama::detail {
 class Request {
 public:
     Request(llama_seq_id id, Span<const llama_token> prompt, const Adapters &request_adapters, Scope keys)
-        : seq(id), adapters(request_adapters), scope(std::move(keys)), tokens_(prompt.begin(), prompt.end()),
+        : seq(id),
+          adapters(request_adapters),
+          scope(std::move(keys)),
+          tokens_(prompt.begin(), prompt.end()),
           n_prompt_(prompt.size()) {}
 
     const llama_seq_id seq;
