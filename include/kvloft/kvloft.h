@@ -118,6 +118,20 @@
 // The target cannot be met within the limits.
 #define KVLOFT_EVICT_SHORT 4
 
+// The engine is about to compute on the sequence. Until the next advance, a snapshot, restore, demote or
+// promote is `KVLOFT_ERROR_BUSY`.
+#define KVLOFT_STEP_BEGIN 1
+
+#define KVLOFT_STEP_PREFILL 2
+
+#define KVLOFT_STEP_DECODE 3
+
+// The engine keeps a copy of the ring and recurrent state at the step's end, so it can return there.
+#define KVLOFT_STEP_CAPTURED 1
+
+// The engine itself made the state lossy, from the step's first token on.
+#define KVLOFT_STEP_TAINTED 2
+
 // The match has every whole block before the last token, or up to `max_tokens`.
 #define KVLOFT_STOP_COMPLETE 1
 
@@ -621,6 +635,38 @@ typedef struct kvloft_append_request {
   const struct kvloft_media *media;
   size_t n_media;
 } kvloft_append_request;
+
+// One batch of a sequence's tokens.
+typedef struct kvloft_step {
+  uint32_t struct_size;
+  // `KVLOFT_STEP_BEGIN`, `_PREFILL` or `_DECODE`.
+  uint32_t kind;
+  // Every space must be valid up to here. State past it is dropped, by the rules of a trim.
+  size_t first_token;
+  // With 0, nothing was computed.
+  size_t n_tokens;
+  // `KVLOFT_STEP_CAPTURED` and `KVLOFT_STEP_TAINTED`.
+  uint64_t flags;
+} kvloft_step;
+
+// How far one space of a sequence has come.
+typedef struct kvloft_space_state {
+  uint32_t struct_size;
+  // 1 if the valid state has passed through a lossy encoding, or was computed from such state.
+  uint32_t tainted;
+  // It rises with every change to the space.
+  uint64_t generation;
+  size_t valid_tokens;
+  // Of those, how many are demoted.
+  size_t demoted_tokens;
+  // The greatest length at which a ring or recurrent space was captured, or 0.
+  size_t last_boundary;
+  // The next length at which to end a step and publish a checkpoint, or 0 for none: at the spaces'
+  // interval, at the last block boundary before the last token, or where an acquire saw prompts branch.
+  size_t next_checkpoint;
+  // Of the valid tokens and the steps that computed them.
+  struct kvloft_digest provenance;
+} kvloft_space_state;
 
 typedef struct kvloft_match_request {
   uint32_t struct_size;
@@ -1332,14 +1378,28 @@ kvloft_status kvloft_sequence_key(const struct kvloft_sequence *sequence,
 kvloft_status kvloft_sequence_append(struct kvloft_sequence *sequence,
                                      const struct kvloft_append_request *request);
 
-// Makes a sequence with the same tokens, which holds the same resident pages. Pages that were not published
+// Notes a step that the engine has computed, which lengthens every space and enters the provenance. An
+// engine need not call this. Once it has, a publish of state that no step made is refused.
+//
+// Threads: any. Keeps no pointer.
+kvloft_status kvloft_sequence_advance(const struct kvloft_sequence *sequence, const struct kvloft_step *step);
+
+// Threads: any, several at once. Keeps no pointer.
+kvloft_status kvloft_sequence_state(const struct kvloft_sequence *sequence,
+                                    uint32_t space,
+                                    struct kvloft_space_state *out_state);
+
+// Makes a sequence with the same tokens and state, which holds the same resident pages. Pages that were not published
 // are the engine's to copy.
 //
 // Threads: any, several at once. Keeps no pointer. End `*out_fork` with `kvloft_sequence_free`.
-kvloft_status kvloft_sequence_fork(const struct kvloft_sequence *sequence, struct kvloft_sequence **out_fork);
+kvloft_status kvloft_sequence_fork(const struct kvloft_sequence *sequence,
+                                   struct kvloft_sequence **out_fork);
 
 // Keeps the first `n_tokens`, and lets go of the resident pages of blocks that are no longer whole. To go
-// on from the middle of a resident block, copy its page first.
+// on from the middle of a resident block, copy its page first. A ring or recurrent space goes back only to
+// a length at which it was captured, a window only as far as its pages are held, and no trim cuts a demoted
+// range in two.
 //
 // Threads: any, as the handle's only user. Keeps no pointer.
 kvloft_status kvloft_sequence_trim(struct kvloft_sequence *sequence, size_t n_tokens);
@@ -1353,9 +1413,10 @@ kvloft_status kvloft_sequence_pages(const struct kvloft_sequence *sequence,
                                     size_t capacity,
                                     size_t *out_count);
 
-// Frees a sequence, and unpins its resident pages, which stay cached. Its leases and operations stay valid.
+// Frees a sequence, and unpins its resident pages, which stay cached. Its leases and transfers stay valid.
+// While a snapshot, restore, demote or promote runs on it, it is `KVLOFT_ERROR_BUSY` and stays valid.
 //
-// Threads: any, as the handle's only user. Takes `sequence`.
+// Threads: any, as the handle's only user. Takes `sequence` if it succeeds.
 kvloft_status kvloft_sequence_free(struct kvloft_sequence *sequence);
 
 // The longest prefix that can be resumed. It is advice: it pins nothing and reads no payload.

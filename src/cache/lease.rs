@@ -68,13 +68,13 @@ impl Lease {
     pub fn lend_to(&self, sequence: &Sequence) -> Result<()> {
         let Some(part) = &self.resident else { return Ok(()) };
         let fetched = part.fetched.try_lock().ok_or_else(|| error!(Busy, "the lease is being fetched"))?;
-        let (hold, mut held) = (fetched.as_ref().unwrap_or(&part.hold), sequence.hold.lock());
+        let (hold, held) = (fetched.as_ref().unwrap_or(&part.hold), &mut sequence.progress.lock().hold);
         // With no blocks to hold, the tenant's root tells of a purge before loaded parts are published.
         let has_only_parts = hold.blocks == 0 && !self.parts.is_empty();
         if has_only_parts && held.is_none() && part.content.tenant == sequence.tenant() {
             *held = Some(hold.share()?);
         }
-        hold.lend_to(&sequence.content.chain, &mut held)
+        hold.lend_to(&sequence.content.chain, held)
     }
 
     pub fn parts(&self) -> usize {

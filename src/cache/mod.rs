@@ -2,18 +2,23 @@
 
 mod lease;
 mod leases;
+mod model;
 mod pages;
+mod progress;
 mod resident;
 mod search;
 mod sequence;
 mod transfer;
+mod transit;
 
 use std::{ops::Range, sync::Arc, time::Duration};
 
 pub use lease::Lease;
 pub use leases::{LeaseStats, Leases};
+use model::Model;
 pub use pages::Fetch;
 use pages::Fetches;
+pub use progress::{Demoted, SpaceStatus, Step};
 use resident::Resident;
 pub use resident::{
     Commit, Evict, EvictOutcome, Evicted, Marks, Offload, PageList, Placed, ResidentOptions, ResidentStats,
@@ -21,14 +26,13 @@ pub use resident::{
 pub use search::{Match, Query, Stop};
 pub use sequence::Sequence;
 pub use transfer::{Load, Save, Saved};
+pub use transit::{Motion, Stamp, Transit};
 
 pub use crate::policy::Policy;
 use crate::{
     Result,
     error::{ensure, error},
-    key::{
-        BlockName, Digest, Identity, IdentityDigest, Key, NameBuf, Scope, Space, SpaceKind, Tenant, Variant,
-    },
+    key::{BlockName, Identity, IdentityDigest, Key, NameBuf, Scope, Space, SpaceKind, Tenant, Variant},
     memory::Segments,
     op::{Control, Limits, Queue},
     store::{Batch, Label, Metadata, Outcome, Reservation, Store, StoreOptions},
@@ -65,7 +69,7 @@ impl CacheOptions {
             ensure!(has_store, Invalid, "the cache has neither a store nor resident pages");
             return Ok(());
         };
-        let is_chain = self.spaces.iter().all(|space| space.kind == SpaceKind::Blocks);
+        let is_chain = self.spaces.iter().all(|space| space.kind == SpaceKind::Paged);
         ensure!(is_chain, Unsupported, "only a space of blocks can have resident pages");
         if resident.offload != Offload::None {
             ensure!(has_store && resident.pool.is_some(), Invalid, "offload needs a store and a pool");
@@ -138,7 +142,7 @@ pub struct Cache {
     leases: Leases,
     store: Option<Store>,
     resident: Option<Arc<Resident>>,
-    identity: Digest,
+    model: Arc<Model>,
     options: CacheOptions,
     fetches: Fetches,
     /// Runs submitted work where there is no store to do so.
@@ -167,7 +171,8 @@ impl Cache {
             store.purge_too(Arc::<Resident>::downgrade(resident));
         }
         let (leases, queue) = (Leases::new(options.lease_ttl), Queue::new(Limits::default()));
-        Ok(Self { leases, store, resident, identity, options, fetches: Fetches::default(), queue })
+        let model = Arc::new(Model { identity, block_tokens: block_tokens as usize, spaces: spaces.clone() });
+        Ok(Self { leases, store, resident, model, options, fetches: Fetches::default(), queue })
     }
 
     pub fn leases(&self) -> &Leases {
@@ -189,7 +194,7 @@ impl Cache {
     }
 
     pub fn identity(&self) -> IdentityDigest {
-        (&self.identity).into()
+        (&self.model.identity).into()
     }
 
     fn block_tokens(&self) -> usize {
@@ -201,7 +206,7 @@ impl Cache {
     }
 
     pub fn sequence(&self, tokens: &[u32], scope: &Scope<'_>) -> Result<Sequence> {
-        Sequence::new(self.identity, tokens, scope, self.block_tokens())
+        Sequence::new(self.model.clone(), tokens, scope)
     }
 
     /// A sequence with a block for each id of a trace, and one more token, so that all of them can match.
@@ -212,7 +217,7 @@ impl Cache {
 
     pub(crate) fn check_sequence(&self, sequence: &Sequence) -> Result<()> {
         ensure!(
-            sequence.content.identity == self.identity,
+            sequence.content.model.identity == self.model.identity,
             Invalid,
             "the sequence was made by a cache with another identity"
         );
@@ -239,7 +244,7 @@ impl Cache {
 
     /// A block's name, and its place among the others.
     fn label_of(&self, tenant: Tenant, key: Key, parent: Option<Key>, address: Address) -> Label {
-        let parent = parent.filter(|_| self.kind(address) == SpaceKind::Blocks);
+        let parent = parent.filter(|_| self.kind(address) == SpaceKind::Paged);
         let group = BlockName { tenant, identity: self.identity(), key };
         Label {
             name: self.name(tenant, key, address),

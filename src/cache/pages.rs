@@ -128,9 +128,9 @@ impl Cache {
         }
         // A page that a load or a view is still writing holds no block yet.
         resident.options.pool.iter().try_for_each(|pool| pool.read(pages).map(drop))?;
-        let (_offloading, mut held) = (self.offloading(), sequence.hold.lock());
+        let (_offloading, mut progress) = (self.offloading(), sequence.progress.lock());
         let (placed, departed) =
-            resident.publish((&sequence.content, &mut held), (first_block, pages), marks)?;
+            resident.publish((&sequence.content, &mut progress.hold), (first_block, pages), marks)?;
         self.write_back(&departed, timeout);
         if resident.options.offload == Offload::WriteThrough && placed.stored > 0 {
             let stored = &pages[placed.duplicates..][..placed.stored];

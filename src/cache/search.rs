@@ -82,7 +82,7 @@ struct Search<'a> {
 
 impl Search<'_> {
     fn is_chain(&self) -> bool {
-        self.cache.kind(Address::default()) == SpaceKind::Blocks
+        self.cache.kind(Address::default()) == SpaceKind::Paged
     }
 
     fn is_only_tier(&self) -> bool {

@@ -1,21 +1,25 @@
-//! A request's tokens and keys, and the resident pages that it holds.
+//! A request's tokens and keys, how far its state has come, and the resident pages that it holds.
 
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::resident::{Hold, PageList};
+use super::{
+    Model, SpaceStatus, Step,
+    progress::Progress,
+    resident::{Hold, PageList},
+};
 use crate::{
     Result,
     error::ensure,
     event::Route,
-    key::{Chain, Digest, Key, Media, Scope, Tenant},
+    key::{Chain, Key, Media, Scope, Tenant},
 };
 
 /// All that names a sequence's blocks. Forks and operations share it until one of them changes it.
 #[derive(Clone, Debug)]
 pub(super) struct Content {
-    pub identity: Digest,
+    pub model: Arc<Model>,
     pub tenant: Tenant,
     pub chain: Chain,
     pub route: Option<Arc<Route>>,
@@ -23,7 +27,8 @@ pub(super) struct Content {
 
 pub struct Sequence {
     pub(super) content: Arc<Content>,
-    pub(super) hold: Mutex<Option<Hold>>,
+    /// Operations in flight share it.
+    pub(super) progress: Arc<Mutex<Progress>>,
 }
 
 fn hex(bytes: &[u8]) -> String {
@@ -40,15 +45,12 @@ fn route(scope: &Scope<'_>, chain: &Chain) -> Route {
 }
 
 impl Sequence {
-    pub(super) fn new(
-        identity: Digest,
-        tokens: &[u32],
-        scope: &Scope<'_>,
-        block_tokens: usize,
-    ) -> Result<Self> {
-        let (tenant, chain) = (Tenant::of(scope.salt)?, Chain::new(&identity, tokens, scope, block_tokens)?);
+    pub(super) fn new(model: Arc<Model>, tokens: &[u32], scope: &Scope<'_>) -> Result<Self> {
+        let tenant = Tenant::of(scope.salt)?;
+        let chain = Chain::new(&model.identity, tokens, scope, model.block_tokens)?;
         let route = Some(route(scope, &chain)).filter(|route| *route != Route::default()).map(Arc::new);
-        Ok(Self { content: Arc::new(Content { identity, tenant, chain, route }), hold: Mutex::default() })
+        let progress = Arc::new(Mutex::new(Progress::new(&model)));
+        Ok(Self { content: Arc::new(Content { model, tenant, chain, route }), progress })
     }
 
     pub fn tenant(&self) -> Tenant {
@@ -68,31 +70,51 @@ impl Sequence {
         Arc::make_mut(&mut self.content).chain.append(tokens, media)
     }
 
-    /// A sequence with the same tokens, which holds the same pages.
+    /// A sequence with the same tokens and state, which holds the same pages.
     pub fn fork(&self) -> Result<Self> {
-        let hold = self.hold.lock().as_ref().map(Hold::share).transpose()?;
-        Ok(Self { content: self.content.clone(), hold: Mutex::new(hold) })
+        let progress = self.progress.lock().fork()?;
+        Ok(Self { content: self.content.clone(), progress: Arc::new(Mutex::new(progress)) })
     }
 
     /// A fork that holds no pages, for work that needs only the keys.
     pub(crate) fn keys_only(&self) -> Self {
-        Self { content: self.content.clone(), hold: Mutex::default() }
+        let progress = Arc::new(Mutex::new(Progress::new(&self.content.model)));
+        Self { content: self.content.clone(), progress }
     }
 
-    /// Keeps the first `n_tokens`, and lets go of the pages of blocks that are no longer whole.
+    /// Refuses while a snapshot, restore, demote or promote runs on it.
+    pub fn check_idle(&self) -> Result<()> {
+        self.progress.lock().check_idle()
+    }
+
+    /// Says that the engine is computing on it. The next `advance` ends that.
+    pub fn begin_step(&self) -> Result<()> {
+        self.progress.lock().begin_step()
+    }
+
+    /// Notes a step that the engine has computed, in every space.
+    pub fn advance(&self, step: &Step) -> Result<()> {
+        let (end, length) = (step.tokens.end, self.n_tokens());
+        ensure!(end <= length, Invalid, "the step ends at token {end}, and the sequence has only {length}");
+        self.progress.lock().advance(&self.content.model, step)
+    }
+
+    /// Keeps the first `n_tokens` and their state, and lets go of the pages of blocks that are no longer whole.
     pub fn trim(&mut self, n_tokens: usize) -> Result<()> {
         let length = self.n_tokens();
         ensure!(n_tokens <= length, Invalid, "n_tokens is {n_tokens}, and the sequence has only {length}");
-        match n_tokens / self.content.chain.block_tokens() {
-            0 => *self.hold.get_mut() = None,
-            blocks => self.hold.get_mut().iter_mut().try_for_each(|hold| hold.shorten(blocks))?,
-        }
+        self.progress.lock().rewind(&self.content.model, n_tokens)?;
         Arc::make_mut(&mut self.content).chain.trim(n_tokens);
         Ok(())
     }
 
+    pub fn status(&self, space: u32) -> Result<SpaceStatus> {
+        self.content.model.space(space)?;
+        Ok(self.progress.lock().status(&self.content, space as usize))
+    }
+
     /// The resident pages of its leading blocks, which no eviction takes while it holds them.
     pub fn pages(&self) -> Result<PageList> {
-        self.hold.lock().as_ref().map_or(Ok(PageList::new()), Hold::pages)
+        self.progress.lock().hold.as_ref().map_or(Ok(PageList::new()), Hold::pages)
     }
 }

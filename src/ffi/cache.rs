@@ -93,11 +93,11 @@ unsafe impl Growable for kvloft_cache_options {}
 impl kvloft_space {
     fn checked(self) -> Result<Space> {
         let kind = match self.kind {
-            KVLOFT_SPACE_BLOCKS => SpaceKind::Blocks,
-            KVLOFT_SPACE_CHECKPOINTS => SpaceKind::Checkpoints,
+            KVLOFT_SPACE_BLOCKS => SpaceKind::Paged,
+            KVLOFT_SPACE_CHECKPOINTS => SpaceKind::Recurrent,
             other => return Err(error!(Invalid, "a space's kind is {other}, which is no KVLOFT_SPACE_*")),
         };
-        Ok(Space { kind, version: self.version })
+        Ok(Space { kind, version: self.version, ..Space::default() })
     }
 }
 

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_void};
 
 use super::{
-    args::{Growable, Listing, array, new_handle, optional_text, options, output, request},
+    args::{Growable, Listing, Reply, array, new_handle, optional_text, options, output, request},
     cache::kvloft_cache,
     digest::kvloft_digest,
     handle::{self, Handle},
@@ -11,9 +11,9 @@ use super::{
 };
 use crate::{
     Result,
-    cache::Sequence,
+    cache::{Sequence, Step},
     error::{ensure, error},
-    key::{Adapter, Media, Scope},
+    key::{Adapter, Compute, Media, Scope},
 };
 
 /// A request's tokens and their keys, and the resident pages that it holds.
@@ -167,7 +167,115 @@ pub unsafe extern "C" fn kvloft_sequence_append(
     })
 }
 
-/// Makes a sequence with the same tokens, which holds the same resident pages. Pages that were not published
+/// The engine is about to compute on the sequence. Until the next advance, a snapshot, restore, demote or
+/// promote is `KVLOFT_ERROR_BUSY`.
+pub const KVLOFT_STEP_BEGIN: u32 = 1;
+pub const KVLOFT_STEP_PREFILL: u32 = 2;
+pub const KVLOFT_STEP_DECODE: u32 = 3;
+
+/// The engine keeps a copy of the ring and recurrent state at the step's end, so it can return there.
+pub const KVLOFT_STEP_CAPTURED: u32 = 1;
+/// The engine itself made the state lossy, from the step's first token on.
+pub const KVLOFT_STEP_TAINTED: u32 = 2;
+
+/// One batch of a sequence's tokens.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct kvloft_step {
+    pub struct_size: u32,
+    /// `KVLOFT_STEP_BEGIN`, `_PREFILL` or `_DECODE`.
+    pub kind: u32,
+    /// Every space must be valid up to here. State past it is dropped, by the rules of a trim.
+    pub first_token: usize,
+    /// With 0, nothing was computed.
+    pub n_tokens: usize,
+    /// `KVLOFT_STEP_CAPTURED` and `KVLOFT_STEP_TAINTED`.
+    pub flags: u64,
+}
+
+// SAFETY: integers only, with no padding.
+unsafe impl Growable for kvloft_step {}
+
+/// Notes a step that the engine has computed, which lengthens every space and enters the provenance. An
+/// engine need not call this. Once it has, a publish of state that no step made is refused.
+///
+/// Threads: any. Keeps no pointer.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvloft_sequence_advance(
+    sequence: *const kvloft_sequence,
+    step: *const kvloft_step,
+) -> kvloft_status {
+    boundary(|| {
+        // SAFETY: the header's pointer rules.
+        let (sequence, given) = unsafe { (handle::shared(sequence)?, request(step, "step")?) };
+        let has = |flag: u32| given.flags & u64::from(flag) != 0;
+        let known = KVLOFT_STEP_CAPTURED | KVLOFT_STEP_TAINTED;
+        ensure!(given.flags <= known.into(), Unsupported, "the step sets a flag that this version lacks");
+        let compute = match given.kind {
+            KVLOFT_STEP_BEGIN => return sequence.begin_step(),
+            KVLOFT_STEP_PREFILL => Compute::Prefill,
+            KVLOFT_STEP_DECODE => Compute::Decode,
+            other => return Err(error!(Invalid, "the step's kind is {other}, which is no KVLOFT_STEP_*")),
+        };
+        sequence.advance(&Step {
+            compute,
+            tokens: given.first_token..given.first_token.saturating_add(given.n_tokens),
+            is_captured: has(KVLOFT_STEP_CAPTURED),
+            is_lossy: has(KVLOFT_STEP_TAINTED),
+        })
+    })
+}
+
+/// How far one space of a sequence has come.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct kvloft_space_state {
+    pub struct_size: u32,
+    /// 1 if the valid state has passed through a lossy encoding, or was computed from such state.
+    pub tainted: u32,
+    /// It rises with every change to the space.
+    pub generation: u64,
+    pub valid_tokens: usize,
+    /// Of those, how many are demoted.
+    pub demoted_tokens: usize,
+    /// The greatest length at which a ring or recurrent space was captured, or 0.
+    pub last_boundary: usize,
+    /// The next length at which to end a step and publish a checkpoint, or 0 for none: at the spaces'
+    /// interval, at the last block boundary before the last token, or where an acquire saw prompts branch.
+    pub next_checkpoint: usize,
+    /// Of the valid tokens and the steps that computed them.
+    pub provenance: kvloft_digest,
+}
+
+// SAFETY: integers only, with no padding.
+unsafe impl Growable for kvloft_space_state {}
+
+/// Threads: any, several at once. Keeps no pointer.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvloft_sequence_state(
+    sequence: *const kvloft_sequence,
+    space: u32,
+    out_state: *mut kvloft_space_state,
+) -> kvloft_status {
+    boundary(|| {
+        // SAFETY: the header's pointer rules.
+        let (reply, sequence) = unsafe { (Reply::new(out_state, "out_state")?, handle::shared(sequence)?) };
+        let status = sequence.status(space)?;
+        reply.write(kvloft_space_state {
+            struct_size: 0,
+            tainted: status.is_tainted.into(),
+            generation: status.generation,
+            valid_tokens: status.valid_tokens,
+            demoted_tokens: status.demoted_tokens,
+            last_boundary: status.last_boundary,
+            next_checkpoint: status.next_checkpoint.unwrap_or(0),
+            provenance: kvloft_digest { bytes: status.provenance },
+        });
+        Ok(())
+    })
+}
+
+/// Makes a sequence with the same tokens and state, which holds the same resident pages. Pages that were not published
 /// are the engine's to copy.
 ///
 /// Threads: any, several at once. Keeps no pointer. End `*out_fork` with `kvloft_sequence_free`.
@@ -185,7 +293,9 @@ pub unsafe extern "C" fn kvloft_sequence_fork(
 }
 
 /// Keeps the first `n_tokens`, and lets go of the resident pages of blocks that are no longer whole. To go
-/// on from the middle of a resident block, copy its page first.
+/// on from the middle of a resident block, copy its page first. A ring or recurrent space goes back only to
+/// a length at which it was captured, a window only as far as its pages are held, and no trim cuts a demoted
+/// range in two.
 ///
 /// Threads: any, as the handle's only user. Keeps no pointer.
 #[unsafe(no_mangle)]
@@ -217,11 +327,17 @@ pub unsafe extern "C" fn kvloft_sequence_pages(
     })
 }
 
-/// Frees a sequence, and unpins its resident pages, which stay cached. Its leases and operations stay valid.
+/// Frees a sequence, and unpins its resident pages, which stay cached. Its leases and transfers stay valid.
+/// While a snapshot, restore, demote or promote runs on it, it is `KVLOFT_ERROR_BUSY` and stays valid.
 ///
-/// Threads: any, as the handle's only user. Takes `sequence`.
+/// Threads: any, as the handle's only user. Takes `sequence` if it succeeds.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_sequence_free(sequence: *mut kvloft_sequence) -> kvloft_status {
     // SAFETY: the header's pointer rules.
-    boundary(|| unsafe { handle::take(sequence) }.map(drop))
+    boundary(|| unsafe {
+        if let Ok(sequence) = handle::shared(sequence) {
+            sequence.check_idle()?;
+        }
+        handle::take(sequence).map(drop)
+    })
 }

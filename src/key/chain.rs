@@ -1,5 +1,7 @@
 //! A sequence's tokens, and the digests of its blocks, which are derived only as far as they are asked for.
 
+use std::ops::Range;
+
 use parking_lot::{Mutex, MutexGuard};
 
 use super::{
@@ -100,18 +102,36 @@ impl Chain {
         digests
     }
 
+    /// A digest of the identity, the scope and the first `n_tokens`, which need not be whole blocks.
+    pub fn digest_at(&self, n_tokens: usize) -> Digest {
+        let (blocks, mut fields) = (n_tokens / self.block_tokens, Fields::default());
+        let parent = *self.digests(blocks)[..blocks].last().unwrap_or(&self.scope);
+        self.describe(blocks * self.block_tokens..n_tokens, &mut fields);
+        fields.number(Tag::Length, n_tokens as u64).chain(&parent)
+    }
+
+    /// The key of a medium's encoder output, wherever it stands in a prompt.
+    pub fn media_key(&self, media: &Digest) -> Key {
+        Key::from(&Fields::default().bytes(Tag::Media, media).chain(&self.scope))
+    }
+
+    /// Some tokens, and the media that start among them.
+    #[inline]
+    fn describe(&self, tokens: Range<usize>, fields: &mut Fields) {
+        let [first, end] =
+            [tokens.start, tokens.end].map(|at| self.media.partition_point(|item| item.position < at as u64));
+        fields.tokens(&self.tokens[tokens]);
+        for item in &self.media[first..end] {
+            fields.bytes(Tag::Media, &item.digest);
+            fields.number(Tag::MediaPosition, item.position).number(Tag::MediaLength, item.n_tokens);
+        }
+    }
+
     fn derive(&self, digests: &mut Vec<Digest>, blocks: usize) {
         let (size, first, mut fields) = (self.block_tokens, digests.len(), Fields::default());
         let mut chain = *digests.last().unwrap_or(&self.scope);
-        let earlier = self.media.partition_point(|media| media.position < (first * size) as u64);
-        let mut media = self.media[earlier..].iter().peekable();
         digests.extend((first..blocks).map(|block| {
-            let end = (block + 1) * size;
-            fields.tokens(&self.tokens[end - size..end]);
-            while let Some(item) = media.next_if(|item| item.position < end as u64) {
-                fields.bytes(Tag::Media, &item.digest);
-                fields.number(Tag::MediaPosition, item.position).number(Tag::MediaLength, item.n_tokens);
-            }
+            self.describe(block * size..(block + 1) * size, &mut fields);
             chain = fields.chain(&chain);
             chain
         }));

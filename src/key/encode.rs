@@ -19,6 +19,14 @@ pub(super) enum Tag {
     Media = 12,
     MediaPosition = 13,
     MediaLength = 14,
+    Length = 15,
+    Position = 16,
+    Prefill = 17,
+    Decode = 18,
+    Seed = 19,
+    Promote = 20,
+    Steps = 21,
+    Taint = 22,
 }
 
 /// Fields, each as a tag, a length and its bytes, so that no two lists encode alike.

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fmt, str::FromStr};
 
 use super::{
-    Digest,
+    Digest, Space,
     encode::{Fields, Tag, hex, shorten},
 };
 use crate::{
@@ -12,24 +12,6 @@ use crate::{
 };
 
 const MAX_BYTES: usize = 1 << 20;
-
-/// How a space's state is stored.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum SpaceKind {
-    /// An object holds one block's tokens, and is useless without those before it.
-    #[default]
-    Blocks = 0,
-    /// An object holds the whole state up to a block's end.
-    Checkpoints = 1,
-}
-
-/// One kind of state in a model.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Space {
-    pub kind: SpaceKind,
-    /// The engine raises this when the meaning of the space's bytes changes.
-    pub version: u32,
-}
 
 /// Named fields. Their order does not matter.
 #[derive(Clone, Debug, Default)]

@@ -92,7 +92,7 @@ impl BlockName {
     }
 
     pub fn object(self, space: u32, shard: u32, kind: SpaceKind, variant: Variant) -> NameBuf {
-        let kind = if kind == SpaceKind::Blocks { "block" } else { "checkpoint" };
+        let kind = if kind.is_paged() { "block" } else { "checkpoint" };
         self.and(format_args!("{space}/{shard}/{kind}/{}", variant.as_str()))
     }
 

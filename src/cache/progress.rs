@@ -1,0 +1,234 @@
+//! How far each space of a sequence is valid, and how it got there.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use super::{Model, resident::Hold, sequence::Content};
+use crate::{
+    Result,
+    error::{ensure, error},
+    key::{Compute, Digest, Provenance},
+};
+
+/// One batch of a sequence's tokens, which the engine has computed.
+#[derive(Clone, Debug)]
+pub struct Step {
+    pub compute: Compute,
+    /// State past their start is dropped first.
+    pub tokens: Range<usize>,
+    /// The engine keeps a copy of the ring and recurrent state at their end.
+    pub is_captured: bool,
+    pub is_lossy: bool,
+}
+
+impl Step {
+    pub fn prefill(tokens: Range<usize>) -> Self {
+        Self { compute: Compute::Prefill, tokens, is_captured: false, is_lossy: false }
+    }
+}
+
+/// State that lives only in an export.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Demoted {
+    pub tokens: Range<usize>,
+    /// The envelope's number for it.
+    pub encoding: u32,
+    /// The export's, so that no other can take its place.
+    pub checksum: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SpaceStatus {
+    pub valid_tokens: usize,
+    pub demoted_tokens: usize,
+    pub generation: u64,
+    pub last_boundary: usize,
+    pub next_checkpoint: Option<usize>,
+    pub is_tainted: bool,
+    pub provenance: Digest,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct SpaceProgress {
+    /// The tokens that have state. Only a window's start can be above 0.
+    pub valid: Range<usize>,
+    pub generation: u64,
+    /// The lengths at which it was captured, in order.
+    pub boundaries: Vec<usize>,
+    /// In order.
+    pub demoted: Vec<Demoted>,
+    pub is_in_transit: bool,
+}
+
+impl SpaceProgress {
+    pub fn capture(&mut self, n_tokens: usize) {
+        if let Err(place) = self.boundaries.binary_search(&n_tokens) {
+            self.boundaries.insert(place, n_tokens);
+        }
+    }
+
+    /// Whether the engine can have the whole state of a ring or recurrent space at this length.
+    pub fn has_state_at(&self, n_tokens: usize) -> bool {
+        n_tokens == self.valid.end || self.boundaries.binary_search(&n_tokens).is_ok()
+    }
+
+    pub fn check_not_demoted(&self, space: usize, tokens: &Range<usize>) -> Result<()> {
+        let overlaps = |range: &&Range<usize>| range.start < tokens.end && tokens.start < range.end;
+        match self.demoted.iter().map(|demoted| &demoted.tokens).find(overlaps) {
+            Some(Range { start, end }) => Err(error!(
+                Invalid,
+                "tokens {start} to {end} of space {space} are demoted; promote them first"
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// Makes it a space with only this state.
+    pub fn replace(&mut self, valid: Range<usize>, is_boundary: bool) {
+        let boundaries = Vec::from_iter(is_boundary.then_some(valid.end));
+        *self = Self { valid, generation: self.generation + 1, boundaries, demoted: Vec::new(), ..*self };
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Progress {
+    pub hold: Option<Hold>,
+    pub spaces: SmallVec<[SpaceProgress; 1]>,
+    pub provenance: Provenance,
+    /// How far the paged spaces alone went in the last acquire.
+    pub branch: usize,
+    pub is_stepping: bool,
+    /// The engine reports its steps, so state that none of them made does not exist.
+    pub is_tracked: bool,
+}
+
+impl Progress {
+    pub fn new(model: &Model) -> Self {
+        Self { spaces: model.spaces.iter().map(|_| SpaceProgress::default()).collect(), ..Self::default() }
+    }
+
+    pub fn check_idle(&self) -> Result<()> {
+        match self.spaces.iter().position(|space| space.is_in_transit) {
+            Some(space) => Err(error!(Busy, "an operation is running on space {space} of the sequence")),
+            None => Ok(()),
+        }
+    }
+
+    pub fn fork(&self) -> Result<Self> {
+        self.check_idle()?;
+        Ok(Self {
+            hold: self.hold.as_ref().map(Hold::share).transpose()?,
+            spaces: self.spaces.clone(),
+            provenance: self.provenance.clone(),
+            is_stepping: false,
+            ..*self
+        })
+    }
+
+    /// The most tokens that any space has state for.
+    pub fn longest(&self) -> usize {
+        self.spaces.iter().map(|space| space.valid.end).fold(0, usize::max)
+    }
+
+    pub fn begin_step(&mut self) -> Result<()> {
+        self.check_idle().map(|()| self.is_stepping = true)
+    }
+
+    fn check_rewind(&self, model: &Model, n_tokens: usize) -> Result<()> {
+        self.check_idle()?;
+        let longer =
+            self.spaces.iter().enumerate().filter(|(_, space)| (1..space.valid.end).contains(&n_tokens));
+        for (index, space) in longer {
+            let earlier = space.boundaries.iter().copied().rfind(|&at| at < n_tokens).unwrap_or(0);
+            ensure!(
+                !model.spaces[index].kind.has_checkpoints() || space.has_state_at(n_tokens),
+                Invalid,
+                "space {index} was not captured at {n_tokens} tokens; it can go back to {earlier}"
+            );
+            ensure!(
+                model.first_needed(index, n_tokens) >= space.valid.start,
+                Invalid,
+                "the window of space {index} at {n_tokens} tokens is gone; its state starts at token {}",
+                space.valid.start
+            );
+            if model.spaces[index].kind.is_paged() {
+                space.check_not_demoted(index, &(n_tokens..n_tokens))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Drops all state past `n_tokens`, or changes nothing.
+    pub fn rewind(&mut self, model: &Model, n_tokens: usize) -> Result<()> {
+        self.check_rewind(model, n_tokens)?;
+        self.keep_blocks(n_tokens / model.block_tokens)?;
+        for space in self.spaces.iter_mut().filter(|space| space.valid.end > n_tokens) {
+            space.valid = space.valid.start.min(n_tokens)..n_tokens;
+            space.boundaries.retain(|&at| at <= n_tokens);
+            space.demoted.retain(|demoted| demoted.tokens.end <= n_tokens);
+            space.generation += 1;
+        }
+        self.provenance.trim(n_tokens);
+        Ok(())
+    }
+
+    /// Lets go of the resident pages past this many blocks.
+    pub fn keep_blocks(&mut self, blocks: usize) -> Result<()> {
+        self.hold.take_if(|hold| blocks == 0 && hold.blocks > 0);
+        self.hold.iter_mut().try_for_each(|hold| hold.shorten(blocks))
+    }
+
+    pub fn advance(&mut self, model: &Model, step: &Step) -> Result<()> {
+        let Range { start, end } = step.tokens;
+        for (index, _) in model.stateful() {
+            let (space, valid) = (&self.spaces[index], self.spaces[index].valid.end);
+            ensure!(
+                valid >= start,
+                Invalid,
+                "the step starts at token {start}, and space {index} is valid only up to {valid}"
+            );
+            if start < end && (model.spaces[index].kind.is_paged() || start == valid) {
+                space.check_not_demoted(index, &(model.first_needed(index, start)..start))?;
+            }
+        }
+        self.rewind(model, start)?;
+        (self.is_stepping, self.is_tracked) = (false, true);
+        if start < end {
+            self.provenance.compute(step.compute, start..end);
+        }
+        if step.is_lossy {
+            self.provenance.taint(start);
+        }
+        for (index, declared) in model.stateful() {
+            let space = &mut self.spaces[index];
+            space.generation += u64::from(start < end || step.is_lossy);
+            space.valid.end = end;
+            if step.is_captured && declared.kind.has_checkpoints() {
+                space.capture(end);
+            }
+        }
+        Ok(())
+    }
+
+    fn next_checkpoint(&self, content: &Content, after: usize) -> Option<usize> {
+        let (interval, size) = (content.model.checkpoint_interval()?, content.model.block_tokens);
+        let last = content.chain.tokens().len().saturating_sub(1) / size * size;
+        let places = [(after / interval + 1).saturating_mul(interval), last, self.branch];
+        places.into_iter().filter(|&at| at > after).min()
+    }
+
+    pub fn status(&self, content: &Content, index: usize) -> SpaceStatus {
+        let (space, valid_tokens) = (&self.spaces[index], self.spaces[index].valid.end);
+        let origin = self.provenance.origin(valid_tokens);
+        SpaceStatus {
+            valid_tokens,
+            demoted_tokens: space.demoted.iter().map(|demoted| demoted.tokens.len()).sum(),
+            generation: space.generation,
+            last_boundary: space.boundaries.last().copied().unwrap_or(0),
+            next_checkpoint: self.next_checkpoint(content, valid_tokens),
+            is_tainted: origin.is_tainted,
+            provenance: origin.provenance(&content.chain.digest_at(valid_tokens)),
+        }
+    }
+}
