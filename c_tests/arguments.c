@@ -114,10 +114,10 @@ static void bad_cache_calls(kvloft_store *store) {
     const kvloft_publish_request good = {
         .struct_size = sizeof good, .sequence = sequence, .data = "1", .size = 1};
     kvloft_publish_request bad[] = {good, good, good, good, good, good, good};
-    const char *causes[] = {"block is 1",   "space is 1", "shard is 1",      "variant is 7",
+    const char *causes[] = {"block is 1",   "space is 1", "shard is 1",      "no encoder space",
                             "data is NULL", "no bytes",   "sequence is NULL"};
     bad[0].block = bad[1].space = bad[2].shard = 1;
-    bad[3].variant = 7;
+    bad[3].media = &(kvloft_digest){{0}};
     bad[4].data = NULL;
     bad[5].size = 0;
     bad[6].sequence = NULL;

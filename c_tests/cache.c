@@ -102,19 +102,10 @@ static void a_chain_matches_to_its_first_gap(kvloft_cache *cache, kvloft_sequenc
     publish(cache, sequence, 3, 0);
     CHECK(match(cache, sequence).n_tokens == BLOCK);
 
-    kvloft_publish_request request = {.struct_size = sizeof request,
-                                      .sequence = sequence,
-                                      .block = 1,
-                                      .variant = KVLOFT_VARIANT_TAINTED,
-                                      .data = "lossy",
-                                      .size = 5};
-    kvloft_publish_result result = {.struct_size = sizeof result};
-    OK(kvloft_cache_publish(cache, &request, &result, NULL));
-    CHECK(result.outcome == KVLOFT_PUBLISH_STORED && match(cache, sequence).n_tokens == BLOCK);
-
     void *data;
     size_t size;
-    request = (kvloft_publish_request){
+    kvloft_publish_result result = {.struct_size = sizeof result};
+    const kvloft_publish_request request = {
         .struct_size = sizeof request, .sequence = sequence, .block = 1, .reserve_size = BYTES};
     OK(kvloft_cache_publish(cache, &request, &result, NULL));
     CHECK(result.outcome == KVLOFT_PUBLISH_RESERVED);
@@ -151,8 +142,8 @@ static void a_lease_pins(kvloft_cache *cache, kvloft_sequence *sequence) {
 }
 
 static void state_stays_in_its_scope(kvloft_store *store) {
-    kvloft_cache *cache = open_cache(store, "one", KVLOFT_SPACE_BLOCKS, 0);
-    kvloft_cache *other = open_cache(store, "two", KVLOFT_SPACE_BLOCKS, 0);
+    kvloft_cache *cache = open_cache(store, "one", KVLOFT_SPACE_PAGED, 0);
+    kvloft_cache *other = open_cache(store, "two", KVLOFT_SPACE_PAGED, 0);
     kvloft_adapter adapter = {.scale = 1};
     OK(kvloft_digest_bytes("lora", 4, &adapter.digest));
     kvloft_media image = {adapter.digest, 2 * BLOCK + 1, BLOCK};
@@ -220,15 +211,15 @@ int main(int argc, char **argv) {
     for (int arg = 1; arg < argc; arg++) {
         kvloft_store *store = connect_to_argument(argv[arg]);
         purge_prefix(store, "");
-        with_cache(open_cache(store, "w", KVLOFT_SPACE_BLOCKS, 0), a_chain_matches_to_its_first_gap);
+        with_cache(open_cache(store, "w", KVLOFT_SPACE_PAGED, 0), a_chain_matches_to_its_first_gap);
         OK(kvloft_store_flush(store, 0));
-        with_cache(open_cache(store, "w", KVLOFT_SPACE_BLOCKS, 0), a_lease_lends_and_rejects);
+        with_cache(open_cache(store, "w", KVLOFT_SPACE_PAGED, 0), a_lease_lends_and_rejects);
         // A server has no pins or groups, and a write behind holds a pin of its own.
         if (stats_of(store).n_tiers == 1 && stats_of(store).budget_bytes > 0) {
-            with_cache(open_cache(store, "w", KVLOFT_SPACE_BLOCKS, 0), a_lease_pins);
-            with_cache(open_cache(store, "w", KVLOFT_SPACE_BLOCKS, 2), a_block_needs_every_shard);
+            with_cache(open_cache(store, "w", KVLOFT_SPACE_PAGED, 0), a_lease_pins);
+            with_cache(open_cache(store, "w", KVLOFT_SPACE_PAGED, 2), a_block_needs_every_shard);
         }
-        with_cache(open_cache(store, "w", KVLOFT_SPACE_CHECKPOINTS, 0), the_last_checkpoint_is_the_match);
+        with_cache(open_cache(store, "w", KVLOFT_SPACE_RECURRENT, 0), the_last_checkpoint_is_the_match);
         state_stays_in_its_scope(store);
         OK(kvloft_store_flush(store, 0));
         CHECK(stats_of(store).pinned_bytes == 0);

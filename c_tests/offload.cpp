@@ -99,6 +99,56 @@ void requests_for_one_prefix_share_a_load(const std::string &directory) {
     }
 }
 
+void loads_by_layer_are_not_made_twice(const std::string &directory) {
+    Engine engine(connect(directory), KVLOFT_OFFLOAD_WRITE_BACK);
+    const auto &cache = engine.cache;
+    CHECK(publish(cache, "ab", engine.filled({0, 1}, 10)).n_stored == 2 &&
+          cache.evict_pages(2 * page, 2).n_pages == 2);
+    kvloft::LoadOptions by_layers;
+    by_layers.by_layers = true;
+    auto first = cache.sequence(prompt("ab")), second = cache.sequence(prompt("abc"));
+    const auto late = cache.acquire(second);
+    {
+        // A request that ends without publishing gives up its turn.
+        const auto aborted = cache.acquire(first);
+        CHECK(engine.pool.load(cache, aborted, Numbers{8, 9}).finish().n_good == 2);
+        THROWS(engine.pool.load(cache, late, Numbers{4, 5}), BUSY, "another request is loading");
+    }
+    auto lease = cache.acquire(first);
+    Numbers own = {2, 3};
+    const auto load = engine.pool.load(cache, lease, own, by_layers);
+    lease.consume(first);
+    CHECK(load.finish().n_good == 2);
+    THROWS(engine.pool.load(cache, late, Numbers{4, 5}, by_layers), BUSY, "another request is loading");
+    CHECK(cache.publish_pages(first, 0, own).n_stored == 2);
+    THROWS(engine.pool.load(cache, late, Numbers{4, 5}, by_layers), STALE, "has become resident");
+    cache.acquire(second).consume(second);
+    CHECK(second.pages() == own && engine.has(own, 10));
+}
+
+void the_budget_counts_stored_parts(const std::string &directory) {
+    const auto store = connect(directory);
+    Memory memory(store);
+    const auto limited = options().store(store).max_leased_bytes(3 * page);
+    const auto blobs = kvloft::Cache::open(identity(), limited);
+    const kvloft::ResidentCache paged(identity(), limited, kvloft::ResidentOptions(memory.pool));
+    for (const char *blocks : {"ab", "xy"})
+        CHECK(memory.pool.save(blobs, blobs.sequence(prompt(blocks)), Numbers{0, 1}).finish().n_good == 2);
+    for (const kvloft::Cache *cache : {&blobs, static_cast<const kvloft::Cache *>(&paged)}) {
+        const auto acquire = [&](const char *blocks) {
+            return cache->acquire(cache->sequence(prompt(blocks)));
+        };
+        {
+            const auto one = acquire("ab"), same = acquire("ab");
+            CHECK(one.parts() == 2 && cache->stats().leased_bytes == 2 * page);
+            if (cache == &paged) CHECK(paged.fetch(one, Numbers{2, 3}).finish().n_stored == 2);
+            THROWS(acquire("xy"), BUSY, "would pass their budget");
+            CHECK(cache->stats().leased_bytes == 2 * page);
+        }
+        CHECK(cache->stats().leased_bytes == 0 && acquire("xy").parts() == 2);
+    }
+}
+
 void a_fetch_that_cannot_start_refuses_its_pages(const std::string &directory) {
     Engine engine(connect(directory), KVLOFT_OFFLOAD_NONE);
     uint32_t pages[] = {0, 1}, freed[2];
@@ -262,7 +312,12 @@ void two_ranks_share_one_match(const std::string &directory) {
     // The store grows meanwhile, and the ranks keep to the leader's match.
     CHECK(tell({Order::save, 3, 1, {3}}) == 1);
     Order load{Order::load, 1, uint32_t(lease.parts()), {7, 8}};
-    const uint32_t everywhere = std::min(tell(load), obey(load, 0, memory, own));
+    // The leader's load comes first, so that no rank is told to load what another request is loading.
+    const uint32_t led = memory.pool.load(leader, lease, {load.pages, load.count}).finish().n_good;
+    THROWS(memory.pool.load(leader, leader.acquire(sequence), Numbers{9}), BUSY,
+           "another request is loading");
+    const uint32_t everywhere = std::min(tell(load), led);
+    CHECK(memory.has({7, 8}, 1));
     lease.consume(sequence);
     CHECK(leader.publish_pages(sequence, 1, {load.pages, everywhere}).n_stored == 2);
     CHECK((sequence.pages() == Numbers{0, 7, 8} && leader.match(sequence).n_tokens == 16));
@@ -278,6 +333,8 @@ int main(int, char **argv) {
     write_back_saves_what_is_evicted(memory + "/back");
     write_back_saves_what_is_evicted(disk + "/back");
     requests_for_one_prefix_share_a_load(disk + "/shared");
+    loads_by_layer_are_not_made_twice(memory + "/layers");
+    the_budget_counts_stored_parts(memory + "/budget");
     a_fetch_that_cannot_start_refuses_its_pages(memory + "/stale");
     a_match_tells_the_tiers_apart(memory + "/fast", disk + "/slow");
     a_purge_of_the_store_takes_resident_pages(memory + "/purge");

@@ -69,7 +69,7 @@ void sequences_grow_fork_and_trim() {
 }
 
 void leases_pin_expire_and_have_a_budget() {
-    const auto cache = open(pages().max_leased_bytes(4 * page));
+    const ResidentCache cache(identity(), options().max_leased_bytes(4 * page), pages());
     CHECK(publish(cache, "abc", {1, 2, 3}).n_stored + publish(cache, "xy", {4, 5}).n_stored == 5);
     auto sequence = cache.sequence(prompt("abcd")), other = cache.sequence(prompt("xy"));
     const auto found = cache.match(sequence);
@@ -181,8 +181,7 @@ void bad_options_are_named() {
     THROWS(open(pages().max_bytes(page - 1)), INVALID, "less than one page");
     THROWS(open(pages().policy(9)), INVALID, "policy is 9");
     THROWS(open(pages().offload(KVLOFT_OFFLOAD_WRITE_BACK)), INVALID, "needs a store and a pool");
-    THROWS(ResidentCache(identity(), options().space(KVLOFT_SPACE_CHECKPOINTS), pages()), UNSUPPORTED,
-           "space");
+    THROWS(open(pages().max_variants(17)), LIMIT, "max_variants is 17");
 }
 
 }  // namespace

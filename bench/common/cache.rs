@@ -26,9 +26,9 @@ struct ResidentOptions {
     pool: Handle,
     n_pages: u32,
     offload: u32,
-    sizes: [u64; 3],
+    sizes: [u64; 2],
     policy: u32,
-    reserved: u32,
+    max_variants: u32,
 }
 
 #[repr(C)]
@@ -38,7 +38,7 @@ struct CacheOptions<'a> {
     block_tokens: u32,
     store_and_spaces: [u64; 4],
     resident: Option<&'a ResidentOptions>,
-    rest: [u32; 2],
+    rest: [u64; 2],
 }
 
 #[repr(C)]
@@ -67,7 +67,7 @@ struct MatchRequest {
     struct_size: u32,
     timeout_ms: u32,
     sequence: Handle,
-    rest: [u64; 4],
+    rest: [u64; 6],
 }
 
 #[repr(C)]
@@ -77,7 +77,7 @@ pub struct MatchResult {
     stop: u32,
     pub n_tokens: usize,
     lease: u64,
-    rest: [usize; 10],
+    rest: [usize; 11],
 }
 
 #[repr(C)]
@@ -93,6 +93,7 @@ struct PublishRequest {
     classes: u64,
     out_pages: *mut u32,
     out_freed: *mut u32,
+    media: usize,
 }
 
 #[repr(C)]
@@ -111,7 +112,7 @@ struct PublishResult {
 struct EvictRequest {
     struct_size: u32,
     timeout_ms: u32,
-    key_and_flags: [u64; 3],
+    key_and_flags: [u64; 2],
     target_bytes: u64,
     limits: [u64; 3],
     out_pages: *mut u32,
@@ -139,7 +140,7 @@ unsafe extern "C" {
         out: &mut Handle,
     ) -> i32;
     fn kvloft_sequence_key(sequence: Handle, block: usize, key: &mut [u8; 32]) -> i32;
-    fn kvloft_sequence_pages(sequence: Handle, pages: *mut u32, capacity: usize, count: &mut usize) -> i32;
+    fn kvloft_sequence_pages(sequence: Handle, space: u32, pages: *mut u32, capacity: usize, count: &mut usize) -> i32;
     fn kvloft_sequence_free(sequence: Handle) -> i32;
     fn kvloft_cache_match(cache: Handle, request: &MatchRequest, result: &mut MatchResult, op: Handle)
     -> i32;
@@ -256,7 +257,7 @@ impl Engine {
             null_mut()
         ));
         call!(kvloft_lease_consume(cache, found.lease, handle));
-        call!(kvloft_sequence_pages(handle, self.scratch.as_mut_ptr(), self.scratch.len(), &mut hits));
+        call!(kvloft_sequence_pages(handle, 0, self.scratch.as_mut_ptr(), self.scratch.len(), &mut hits));
 
         let (missing, free) = (sequence.blocks - hits, self.free.len());
         if free < missing {

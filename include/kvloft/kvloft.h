@@ -78,16 +78,71 @@
 // describes a peer's pages for NIXL, and refuses saves, loads and copies.
 #define KVLOFT_REGION_REMOTE 1
 
-// An object holds one block's tokens, and is useless without those before it.
-#define KVLOFT_SPACE_BLOCKS 0
+// Paged KV: a page for each block. A length is resumed from all the pages before it.
+#define KVLOFT_SPACE_PAGED 0
 
-// An object holds the whole state up to a block's end.
-#define KVLOFT_SPACE_CHECKPOINTS 1
+// A checkpoint holds the whole state at a block's end. It is never encoded lossily.
+#define KVLOFT_SPACE_RECURRENT 1
 
-#define KVLOFT_VARIANT_CLEAN 0
+// A sliding window with a page for each block. A length is resumed from the pages of its window.
+#define KVLOFT_SPACE_WINDOW 2
 
-// State that has passed through a lossy encoding. A match never gives it.
-#define KVLOFT_VARIANT_TAINTED 1
+// A sliding window that is captured whole, in checkpoints.
+#define KVLOFT_SPACE_RING 3
+
+// Outputs for media, keyed by their digests and kept in the store. It takes no part in a match of tokens.
+#define KVLOFT_SPACE_ENCODER 4
+
+// No prefix of the space can be resumed. The model then starts warm only from `kvloft_cache_adopt`.
+#define KVLOFT_SPACE_NOT_CACHEABLE 1
+
+// The engine is about to compute on the sequence. Until the next advance, a snapshot, restore, demote or
+// promote is `KVLOFT_ERROR_BUSY`.
+#define KVLOFT_STEP_BEGIN 1
+
+#define KVLOFT_STEP_PREFILL 2
+
+#define KVLOFT_STEP_DECODE 3
+
+// The engine keeps a copy of the ring and recurrent state at the step's end, so it can return there.
+#define KVLOFT_STEP_CAPTURED 1
+
+// The engine itself made the state lossy, from the step's first token on.
+#define KVLOFT_STEP_TAINTED 2
+
+// In a list of pages, a block that has none.
+#define KVLOFT_NO_PAGE 4294967295
+
+// A deterministic request: only state that has passed through no lossy encoding.
+#define KVLOFT_ACCEPT_CLEAN 0
+
+// Tainted state too, where no clean state goes as far. An acquire that takes some taints its sequence.
+#define KVLOFT_ACCEPT_BEST_EFFORT 1
+
+// Only clean state with the provenance that the sequence would get itself, if it prefilled the rest of its
+// tokens in steps of `step_tokens`. The match ends where a step does.
+#define KVLOFT_ACCEPT_EXACT 2
+
+// The match has every whole block before the last token, or up to `max_tokens`.
+#define KVLOFT_STOP_COMPLETE 1
+
+#define KVLOFT_STOP_MISSING 2
+
+#define KVLOFT_STOP_DEADLINE 3
+
+// A tier of a stack could not be asked. If nothing else could serve, the call fails instead.
+#define KVLOFT_STOP_TIER_DOWN 4
+
+// The paged spaces go further, but another space has no state there.
+#define KVLOFT_STOP_NO_CHECKPOINT 5
+
+// What comes next is there, but tainted.
+#define KVLOFT_STOP_TAINTED 6
+
+// A space has `KVLOFT_SPACE_NOT_CACHEABLE`.
+#define KVLOFT_STOP_NOT_CACHEABLE 7
+
+#define KVLOFT_MAX_TIERS 8
 
 #define KVLOFT_PUBLISH_STORED 1
 
@@ -95,7 +150,8 @@
 #define KVLOFT_PUBLISH_DUPLICATE 2
 
 // There is no room for it, or the disk has taken its bytes for the day. Pages are also refused when the
-// block before them is not resident, or was purged.
+// block before them is not resident or was purged, when the quota of variants has no place for them, and in
+// any further space when the sequence does not hold their blocks in the first paged one.
 #define KVLOFT_PUBLISH_REFUSED 3
 
 // Write the bytes into the reservation, and commit it.
@@ -117,32 +173,6 @@
 
 // The target cannot be met within the limits.
 #define KVLOFT_EVICT_SHORT 4
-
-// The engine is about to compute on the sequence. Until the next advance, a snapshot, restore, demote or
-// promote is `KVLOFT_ERROR_BUSY`.
-#define KVLOFT_STEP_BEGIN 1
-
-#define KVLOFT_STEP_PREFILL 2
-
-#define KVLOFT_STEP_DECODE 3
-
-// The engine keeps a copy of the ring and recurrent state at the step's end, so it can return there.
-#define KVLOFT_STEP_CAPTURED 1
-
-// The engine itself made the state lossy, from the step's first token on.
-#define KVLOFT_STEP_TAINTED 2
-
-// The match has every whole block before the last token, or up to `max_tokens`.
-#define KVLOFT_STOP_COMPLETE 1
-
-#define KVLOFT_STOP_MISSING 2
-
-#define KVLOFT_STOP_DEADLINE 3
-
-// A tier of a stack could not be asked. If nothing else could serve, the call fails instead.
-#define KVLOFT_STOP_TIER_DOWN 4
-
-#define KVLOFT_MAX_TIERS 8
 
 #define KVLOFT_ELEMENT_BYTES 0
 
@@ -443,12 +473,23 @@ typedef struct kvloft_field {
   size_t value_size;
 } kvloft_field;
 
-// One kind of state in a model.
+// One kind of state in a model. A length can be resumed only if every space can resume it.
 typedef struct kvloft_space {
-  // A `KVLOFT_SPACE_*`.
+  // `KVLOFT_SPACE_PAGED`, `_RECURRENT`, `_WINDOW`, `_RING` or `_ENCODER`.
   uint32_t kind;
   // Raise this when the meaning of the space's bytes changes.
   uint32_t version;
+  // For a ring or recurrent space: tokens, in whole blocks. The default is 2,048, rounded up.
+  uint32_t checkpoint_interval;
+  // For a paged window: how many tokens it attends to, the newest included.
+  uint32_t window_tokens;
+  // `KVLOFT_SPACE_NOT_CACHEABLE`.
+  uint32_t flags;
+  // The space's resident pages, of which a checkpoint takes one. If all three are 0, they are as in the
+  // resident options.
+  uint32_t n_pages;
+  uint64_t page_bytes;
+  const struct kvloft_pool *pool;
 } kvloft_space;
 
 // Makes a cache keep track of the engine's own pages. The engine allocates them, a publish gives them to
@@ -465,14 +506,13 @@ typedef struct kvloft_resident_options {
   uint32_t offload;
   // What a block is charged. The default is the pool's size of a page, or 1.
   uint64_t page_bytes;
-  // A publish displaces other blocks to stay within this. The default is all the pages.
+  // A publish displaces other blocks to keep the first paged space within this. The default is all its
+  // pages.
   uint64_t max_bytes;
-  // What leases may pin together. The default is half of `max_bytes`, or one lease of any size.
-  uint64_t max_leased_bytes;
   // A `KVLOFT_POLICY_*`.
   uint32_t policy;
-  // Must be 0.
-  uint32_t reserved;
+  // How many variants of the same tokens are kept, up to 16. The default is 2.
+  uint32_t max_variants;
 } kvloft_resident_options;
 
 typedef struct kvloft_cache_options {
@@ -481,7 +521,7 @@ typedef struct kvloft_cache_options {
   uint32_t block_tokens;
   // It may be NULL for a cache with resident pages.
   const struct kvloft_store *store;
-  // The default is one space of blocks.
+  // The default is one paged space.
   const struct kvloft_space *spaces;
   size_t n_spaces;
   // `sizeof(kvloft_space)`.
@@ -494,103 +534,10 @@ typedef struct kvloft_cache_options {
   uint32_t lease_ttl_ms;
   // Must be 0.
   uint32_t flags;
+  // What leases may pin together, resident and stored. The default is half of the resident pages, or else of
+  // the store's first directory, or else 4 GiB; but one lease of any size.
+  uint64_t max_leased_bytes;
 } kvloft_cache_options;
-
-// What to publish: one block or checkpoint as bytes for the store, or a run of blocks as resident pages.
-typedef struct kvloft_publish_request {
-  uint32_t struct_size;
-  uint32_t timeout_ms;
-  // The sequence and the block give the key. A checkpoint lies at the end of its block.
-  const struct kvloft_sequence *sequence;
-  size_t block;
-  uint32_t space;
-  uint32_t shard;
-  // A `KVLOFT_VARIANT_*`.
-  uint32_t variant;
-  // -128 to 127. Lower priorities are evicted first.
-  int32_t priority;
-  const void *data;
-  uint64_t size;
-  // In place of `data` and `size`.
-  const struct kvloft_segment *segments;
-  size_t n_segments;
-  // In place of any bytes: asks for a reservation of this size.
-  uint64_t reserve_size;
-  // In place of any bytes: `pages[i]` holds block `block + i`, and every write to it has finished.
-  const uint32_t *pages;
-  size_t n_pages;
-  // The engine's own mask for the pages, by which an eviction can choose. The default is 1. A duplicate
-  // gains these classes, and at least this priority.
-  uint64_t classes;
-  // Room for `n_pages`, and may be `pages`: gets the page to use for each block from now on, which for a
-  // duplicate is the resident one. It may be NULL.
-  uint32_t *out_pages;
-  // Room for `n_pages`: gets the pages that the engine must free. Its own copies of the duplicates come
-  // first, and then the pages that were displaced.
-  uint32_t *out_freed;
-} kvloft_publish_request;
-
-typedef struct kvloft_publish_result {
-  uint32_t struct_size;
-  // A `KVLOFT_PUBLISH_*`, or 0 if the call failed.
-  uint32_t outcome;
-  // The caller's to end, when the outcome is reserved.
-  struct kvloft_reservation *reservation;
-  // Of pages, the leading ones were duplicates, the next were stored, and the rest were refused and stay
-  // the engine's. The outcome is the last page's.
-  size_t n_duplicate;
-  size_t n_stored;
-  size_t n_refused;
-  // How many pages `out_freed` has, and how many of them were displaced.
-  size_t n_freed;
-  size_t n_displaced;
-} kvloft_publish_result;
-
-// Names a block under one identity.
-typedef struct kvloft_key {
-  // A digest of the salt.
-  uint8_t tenant[16];
-  // A digest of the identity, the scope and every token up to the block's end.
-  uint8_t block[16];
-} kvloft_key;
-
-// What to evict: a key, or else resident pages up to a target.
-typedef struct kvloft_evict_request {
-  uint32_t struct_size;
-  uint32_t timeout_ms;
-  // From `kvloft_sequence_key`, or NULL.
-  const struct kvloft_key *key;
-  uint32_t space;
-  uint32_t shard;
-  // A `KVLOFT_VARIANT_*`.
-  uint32_t variant;
-  // `KVLOFT_EVICT_DRY_RUN` or `KVLOFT_EVICT_ALL_OR_NOTHING`. They concern resident pages, and a dry run
-  // does not ask the store.
-  uint32_t flags;
-  // How much to free. It is rounded up to whole blocks.
-  uint64_t target_bytes;
-  // Unless 0, no more than this is freed.
-  uint64_t max_bytes;
-  // Unless 0, only blocks that have one of these classes are taken.
-  uint64_t classes;
-  // This much of those classes stays resident.
-  uint64_t protected_bytes;
-  // Gets the pages that are the engine's again. No more are freed than it has room for. A dry run may
-  // leave it NULL.
-  uint32_t *out_pages;
-  size_t capacity;
-} kvloft_evict_request;
-
-typedef struct kvloft_evict_result {
-  uint32_t struct_size;
-  // A `KVLOFT_EVICT_DONE`, `_MISSING`, `_PINNED` or `_SHORT`, or 0 if the call failed.
-  uint32_t outcome;
-  // What was freed, or what could be if a flag held the eviction back.
-  uint64_t objects;
-  uint64_t bytes;
-  // How many pages `out_pages` has.
-  size_t n_pages;
-} kvloft_evict_result;
 
 // Anything that changes the weights for a request, such as a LoRA adapter or a control vector.
 typedef struct kvloft_adapter {
@@ -623,6 +570,14 @@ typedef struct kvloft_scope {
   // What routers call the adapters, in UTF-8, or NULL. It enters events, and never a key.
   const char *adapter_name;
 } kvloft_scope;
+
+// Names a block under one identity.
+typedef struct kvloft_key {
+  // A digest of the salt.
+  uint8_t tenant[16];
+  // A digest of the identity, the scope and every token up to the block's end.
+  uint8_t block[16];
+} kvloft_key;
 
 // A chunk of prefill, or decoded tokens.
 typedef struct kvloft_append_request {
@@ -675,17 +630,22 @@ typedef struct kvloft_match_request {
   const struct kvloft_sequence *sequence;
   // The shard that an acquire pins. A block counts only when all its shards are there.
   uint32_t shard;
-  // Must be 0.
-  uint32_t flags;
-  // The caller has these leading tokens already, so the match goes on from there. It is for a rank, whose
-  // leader has the resident pages.
+  // A `KVLOFT_ACCEPT_*`.
+  uint32_t accept;
+  // The caller has the paged spaces of these leading tokens already, so the match goes on from there. It is
+  // for a rank, whose leader has the resident pages.
   size_t known_tokens;
   // Unless 0, the match is no longer than this. A rank passes its leader's length.
   size_t max_tokens;
   // The lease's time to live. The default is the cache's.
   uint32_t ttl_ms;
-  // Must be 0.
-  uint32_t reserved;
+  // With `media`, an encoder space.
+  uint32_t space;
+  // For `KVLOFT_ACCEPT_EXACT`.
+  size_t step_tokens;
+  // Unless NULL, it looks for this medium's encoder output in place of tokens. A hit is
+  // `KVLOFT_STOP_COMPLETE`, and its lease has one part.
+  const struct kvloft_digest *media;
 } kvloft_match_request;
 
 // A pinned match. It is never 0 and never reused, so a stale one is a harmless `KVLOFT_ERROR_STALE`. One
@@ -700,13 +660,127 @@ typedef struct kvloft_match_result {
   size_t n_tokens;
   // From an acquire that found something, and otherwise 0.
   kvloft_lease lease;
-  // The lease's parts in the store: the blocks after the resident ones, or its one checkpoint.
+  // The lease's parts in the store, by space and then by block: all that is needed and not resident.
   size_t n_parts;
-  // The leading tokens that are resident or known.
+  // The leading tokens whose paged KV is resident or known.
   size_t resident_tokens;
-  // For each tier, fastest first, how far those go together with that tier and the faster ones.
+  // How far the paged spaces alone would have gone, which is where to capture next.
+  size_t paged_tokens;
+  // For each tier, fastest first, how far the match goes with that tier and the faster ones.
   size_t tier_tokens[KVLOFT_MAX_TIERS];
 } kvloft_match_result;
+
+typedef struct kvloft_adopt_request {
+  uint32_t struct_size;
+  // The lease's time to live. The default is the cache's.
+  uint32_t ttl_ms;
+  // Every space must be valid to the same length, with nothing demoted.
+  const struct kvloft_sequence *sequence;
+  // For a cache with resident pages: those that hold the state and are not published, and the space of
+  // each. There may be none.
+  const uint32_t *pages;
+  const uint32_t *page_spaces;
+  size_t n_pages;
+} kvloft_adopt_request;
+
+// A lease's parts in one space.
+typedef struct kvloft_parts {
+  uint32_t struct_size;
+  uint32_t n_parts;
+  size_t first_part;
+  // The first part's block. The others follow it.
+  size_t first_block;
+} kvloft_parts;
+
+// What to publish in one space: a block, checkpoint or encoder output as bytes for the store, or a run of
+// blocks as resident pages.
+typedef struct kvloft_publish_request {
+  uint32_t struct_size;
+  uint32_t timeout_ms;
+  // The sequence and the block give the key, the provenance and the taint. A checkpoint lies at the end
+  // of its block.
+  const struct kvloft_sequence *sequence;
+  size_t block;
+  uint32_t space;
+  uint32_t shard;
+  // Must be 0.
+  uint32_t flags;
+  // -128 to 127. Lower priorities are evicted first.
+  int32_t priority;
+  const void *data;
+  uint64_t size;
+  // In place of `data` and `size`.
+  const struct kvloft_segment *segments;
+  size_t n_segments;
+  // In place of any bytes: asks for a reservation of this size.
+  uint64_t reserve_size;
+  // In place of any bytes: `pages[i]` holds block `block + i`, and every write to it has finished.
+  const uint32_t *pages;
+  size_t n_pages;
+  // The engine's own mask for the pages, by which an eviction can choose. The default is 1. A duplicate
+  // gains these classes, and at least this priority.
+  uint64_t classes;
+  // Room for `n_pages`, and may be `pages`: gets the page to use for each block from now on, which for a
+  // duplicate is the resident one. It may be NULL.
+  uint32_t *out_pages;
+  // Room for `n_pages`: gets the pages that the engine must free. Its own copies of the duplicates come
+  // first, and then the pages that were displaced.
+  uint32_t *out_freed;
+  // In place of a block, for an encoder space: the digest of the medium whose output the bytes are.
+  const struct kvloft_digest *media;
+} kvloft_publish_request;
+
+typedef struct kvloft_publish_result {
+  uint32_t struct_size;
+  // A `KVLOFT_PUBLISH_*`, or 0 if the call failed.
+  uint32_t outcome;
+  // The caller's to end, when the outcome is reserved.
+  struct kvloft_reservation *reservation;
+  // Of pages, the last ones were refused and stay the engine's. In a paged space the duplicates come first.
+  // The outcome is refused if any was, and else stored if any was.
+  size_t n_duplicate;
+  size_t n_stored;
+  size_t n_refused;
+  // How many pages `out_freed` has, and how many of them were displaced.
+  size_t n_freed;
+  size_t n_displaced;
+} kvloft_publish_result;
+
+// What to evict: a key, or else resident pages up to a target.
+typedef struct kvloft_evict_request {
+  uint32_t struct_size;
+  uint32_t timeout_ms;
+  // From `kvloft_sequence_key`, or NULL.
+  const struct kvloft_key *key;
+  // Whose resident pages are wanted, counted and returned.
+  uint32_t space;
+  // `KVLOFT_EVICT_DRY_RUN` or `KVLOFT_EVICT_ALL_OR_NOTHING`. They concern resident pages, and a dry run
+  // does not ask the store.
+  uint32_t flags;
+  // How much to free. It is rounded up to whole blocks, and with several spaces to whole entries.
+  uint64_t target_bytes;
+  // Unless 0, no more than this is freed.
+  uint64_t max_bytes;
+  // Unless 0, only blocks that have one of these classes are taken.
+  uint64_t classes;
+  // This much of those classes stays resident.
+  uint64_t protected_bytes;
+  // Gets the pages that are the engine's again. No more are freed than it has room for. A dry run may
+  // leave it NULL.
+  uint32_t *out_pages;
+  size_t capacity;
+} kvloft_evict_request;
+
+typedef struct kvloft_evict_result {
+  uint32_t struct_size;
+  // A `KVLOFT_EVICT_DONE`, `_MISSING`, `_PINNED` or `_SHORT`, or 0 if the call failed.
+  uint32_t outcome;
+  // What was freed, or what could be if a flag held the eviction back.
+  uint64_t objects;
+  uint64_t bytes;
+  // How many pages `out_pages` has.
+  size_t n_pages;
+} kvloft_evict_result;
 
 // `count` places, `stride` bytes apart.
 typedef struct kvloft_axis {
@@ -796,8 +870,8 @@ typedef struct kvloft_save_request {
   uint32_t space;
   // The tensor-parallel rank. MLA ranks hold the same bytes, so they open the cache with one shard.
   uint32_t shard;
-  // A `KVLOFT_VARIANT_*`.
-  uint32_t variant;
+  // Must be 0.
+  uint32_t flags;
   // -128 to 127. Lower priorities are evicted first.
   int32_t priority;
   // A `CUevent` or `cudaEvent_t` that was recorded after the last write to the pages, or NULL if that
@@ -822,7 +896,7 @@ typedef struct kvloft_load_request {
   const uint32_t *pages;
   size_t n_pages;
   kvloft_lease lease;
-  // Skips the blocks that the engine has already.
+  // Skips the blocks that the engine has already, and the spaces before the pool's.
   size_t first_part;
   // As for a save: an event after the engine's last use of the pages, or NULL if that has finished.
   void *after_event;
@@ -845,7 +919,7 @@ typedef struct kvloft_fetch_request {
   uint32_t struct_size;
   uint32_t timeout_ms;
   kvloft_lease lease;
-  // Free pages of the cache's pool. `pages[i]` is offered for the lease's part `i`.
+  // Free pages of the space's pool, one for each of the lease's leading parts in that space.
   const uint32_t *pages;
   size_t n_pages;
   // Room for `n_pages`: gets the pages that the engine must free, as for a publish.
@@ -853,13 +927,13 @@ typedef struct kvloft_fetch_request {
   // As for a publish.
   uint64_t classes;
   int32_t priority;
-  // Must be 0.
-  uint32_t flags;
+  // Fetch the first paged space before the others.
+  uint32_t space;
   // As for a load.
   void *after_event;
 } kvloft_fetch_request;
 
-// A block that several sequences or leases share counts once.
+// Over all spaces. A page that several sequences or leases share counts once.
 typedef struct kvloft_cache_usage {
   uint32_t struct_size;
   uint32_t live_leases;
@@ -868,9 +942,9 @@ typedef struct kvloft_cache_usage {
   uint64_t resident_bytes;
   // Of those, what sequences and leases hold.
   uint64_t pinned_bytes;
-  // Of those, what counts against the leases' budget.
+  // What counts against the leases' budget: their resident pages, and their parts in the store.
   uint64_t leased_bytes;
-  // Of the resident bytes, what a purge took and no eviction has yet returned.
+  // Of the resident bytes, what no match finds any more, and no eviction has yet returned.
   uint64_t purged_bytes;
 } kvloft_cache_usage;
 
@@ -1333,29 +1407,6 @@ kvloft_status kvloft_cache_close(struct kvloft_cache *cache);
 // Threads: any. Keeps no pointer.
 kvloft_status kvloft_cache_identity(const struct kvloft_cache *cache, uint8_t *out_identity);
 
-// Stores one block or checkpoint, unless it is there. Publish a chain's head first.
-//
-// With `pages`, it makes blocks resident, and displaces others of no higher priority if the cache is at its
-// budget. The cache owns the pages that it stores, and the sequence holds every block that was not refused.
-// That is done in the call, so `out_op` must be NULL.
-//
-// Threads: any. Borrows the bytes and `out_result` until it returns, or until `*out_op` has retired.
-kvloft_status kvloft_cache_publish(const struct kvloft_cache *cache,
-                                   const struct kvloft_publish_request *request,
-                                   struct kvloft_publish_result *out_result,
-                                   struct kvloft_op **out_op);
-
-// Frees resident pages: purged ones first, whatever the target, and then by the policy, tails before heads.
-// It takes nothing that is pinned or being copied. With write-back, it saves them before it returns.
-//
-// With a key, it removes that block: from the resident pages with all the blocks behind it, and then from
-// the store with its other shards. The counts are the resident pages' if it was resident.
-//
-// Threads: any. Keeps no pointer. The pages in `out_pages` are the engine's.
-kvloft_status kvloft_cache_evict(const struct kvloft_cache *cache,
-                                 const struct kvloft_evict_request *request,
-                                 struct kvloft_evict_result *out_result);
-
 // Makes a sequence of `tokens`. `scope` may be NULL. Keys are derived when they are first needed.
 //
 // Threads: any. Keeps no pointer. End `*out_sequence` with `kvloft_sequence_free`.
@@ -1404,11 +1455,13 @@ kvloft_status kvloft_sequence_fork(const struct kvloft_sequence *sequence,
 // Threads: any, as the handle's only user. Keeps no pointer.
 kvloft_status kvloft_sequence_trim(struct kvloft_sequence *sequence, size_t n_tokens);
 
-// Lists the resident pages that hold the sequence's leading blocks. `*out_count` is their number, and the
+// Lists a space's resident pages for the sequence's leading blocks. A window has them only for its last
+// blocks, and a checkpoint is the page of the block that it ends. `*out_count` is the number of blocks, and the
 // first `capacity` are written. They are the cache's: read them, and neither write nor free them.
 //
 // Threads: any, several at once. Keeps no pointer.
 kvloft_status kvloft_sequence_pages(const struct kvloft_sequence *sequence,
+                                    uint32_t space,
                                     uint32_t *out_pages,
                                     size_t capacity,
                                     size_t *out_count);
@@ -1427,8 +1480,8 @@ kvloft_status kvloft_cache_match(const struct kvloft_cache *cache,
                                  struct kvloft_match_result *out_result,
                                  struct kvloft_op **out_op);
 
-// Matches, and pins what it found under a lease. Remote blocks are pulled into the first local tier, or
-// into the lease's own memory. If the resident blocks would pass the leases' budget, it is
+// Matches, and pins what it found in every space under a lease. Remote blocks are pulled into the first
+// local tier, or into memory that leases share. If that would pass the leases' budget, it is
 // `KVLOFT_ERROR_BUSY` and nothing is pinned.
 //
 // Threads: any. Borrows `out_result` until it returns, or until `*out_op` has retired. End the lease with
@@ -1437,6 +1490,23 @@ kvloft_status kvloft_cache_acquire(const struct kvloft_cache *cache,
                                    const struct kvloft_match_request *request,
                                    struct kvloft_match_result *out_result,
                                    struct kvloft_op **out_op);
+
+// Leases the whole state of a sequence, such as one that was restored, with its partial last block. A
+// sequence that begins with the same tokens and consumes the lease goes on from there, with its provenance and
+// taint, and the pages are the engine's again. If the lease expires or is released, evictions return them.
+//
+// Threads: any. Keeps no pointer, so the sequence may be freed.
+kvloft_status kvloft_cache_adopt(const struct kvloft_cache *cache,
+                                 const struct kvloft_adopt_request *request,
+                                 struct kvloft_match_result *out_result);
+
+// Says which of a lease's parts are one space's. A lease of 0 has none.
+//
+// Threads: any. The lease stays the caller's.
+kvloft_status kvloft_lease_parts(const struct kvloft_cache *cache,
+                                 kvloft_lease lease,
+                                 uint32_t space,
+                                 struct kvloft_parts *out_parts);
 
 // Verifies a part and lends it, while another thread verifies the next. `*out_borrow` is NULL if the part
 // is damaged: resume before it.
@@ -1458,8 +1528,9 @@ kvloft_status kvloft_lease_reject(const struct kvloft_cache *cache, kvloft_lease
 // Threads: any. The lease stays the caller's.
 kvloft_status kvloft_lease_renew(const struct kvloft_cache *cache, kvloft_lease lease, uint32_t ttl_ms);
 
-// Moves the lease's resident pages, fetched ones included, to a sequence that begins with the same blocks.
-// It holds them, with no time limit, until it is trimmed or freed. A lease of 0 is no error.
+// Says that a sequence which begins with the same tokens goes on from the lease. Every space is then valid to
+// its length, with its provenance and taint. The sequence holds the lease's resident pages, fetched ones
+// included, with no time limit. A lease of 0 is no error.
 //
 // Threads: any. Ends `lease` if it succeeds. Keeps no pointer.
 kvloft_status kvloft_lease_consume(const struct kvloft_cache *cache,
@@ -1470,6 +1541,31 @@ kvloft_status kvloft_lease_consume(const struct kvloft_cache *cache,
 //
 // Threads: any. Ends `lease`.
 kvloft_status kvloft_lease_release(const struct kvloft_cache *cache, kvloft_lease lease);
+
+// Stores one block, checkpoint or encoder output, unless it is there. Publish a chain's head first.
+//
+// With `pages`, it makes blocks resident, and displaces others of no higher priority if the cache is at its
+// budget. The cache owns the pages that it stores, and the sequence holds every block that was not refused.
+// That is done in the call, so `out_op` must be NULL.
+//
+// Threads: any. Borrows the bytes and `out_result` until it returns, or until `*out_op` has retired.
+kvloft_status kvloft_cache_publish(const struct kvloft_cache *cache,
+                                   const struct kvloft_publish_request *request,
+                                   struct kvloft_publish_result *out_result,
+                                   struct kvloft_op **out_op);
+
+// Frees resident pages: purged ones first, whatever the target, and then by the policy, tails before heads.
+// It takes nothing that is pinned or being copied. With write-back, it saves them before it returns. With
+// several spaces an entry goes whole, and the other spaces' next evictions return their pages of it.
+//
+// With a key, it removes that block with all its variants, spaces and shards: from the resident pages with
+// all the blocks behind it, and then from the store.
+// The counts are the resident pages' if it was resident.
+//
+// Threads: any. Keeps no pointer. The pages in `out_pages` are the engine's.
+kvloft_status kvloft_cache_evict(const struct kvloft_cache *cache,
+                                 const struct kvloft_evict_request *request,
+                                 struct kvloft_evict_result *out_result);
 
 // Makes a pool of any layout, from at most 2,048 planes; `stride` is `sizeof(kvloft_plane)`. Planes may
 // interleave. Overlap, overflow, misalignment and a plane outside its region are refused. Two pools may
@@ -1566,6 +1662,10 @@ kvloft_status kvloft_cache_save(const struct kvloft_cache *cache,
 // be used, and the others hold unspecified bytes. A damaged copy is dropped, and is no error. A page that
 // anything holds is `KVLOFT_ERROR_BUSY`. With `out_layers`, which may be NULL, it goes layer by layer.
 //
+// A cache with resident pages lets one request load a missing prefix. Until that request has published it
+// or has ended, another's load is `KVLOFT_ERROR_BUSY`, and after the publish `KVLOFT_ERROR_STALE`: acquire
+// again, and the blocks are resident.
+//
 // Threads: any. Holds the pages for writing, and borrows `out_result` and the event, until it returns or
 // until `*out_op` has retired. The lease may be released at once. End `*out_layers` with
 // `kvloft_layers_free`.
@@ -1609,7 +1709,7 @@ kvloft_status kvloft_layers_free(struct kvloft_layers *layers);
 kvloft_status kvloft_pool_copy(const struct kvloft_copy_request *request, struct kvloft_op **out_op);
 
 // Loads a lease's parts into pages, verifies and publishes them, and adds them to the lease. A block that
-// another fetch is loading is waited for and not loaded again: it comes out as a duplicate. The result is
+// another request is loading is waited for and not loaded again: it comes out as a duplicate. The result is
 // filled in whatever the status, and pages that were not loaded count as refused.
 //
 // Threads: any. Holds the pages for writing, and borrows `out_freed`, `out_result` and the event, until it

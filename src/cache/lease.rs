@@ -1,14 +1,21 @@
 //! A pinned match. While the engine imports one part, a helper thread verifies the next.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use parking_lot::Mutex;
 
-use super::{Sequence, resident::Hold, sequence::Content};
+use super::{
+    Cache, Match, Sequence, Stop,
+    budget::{Charge, PartId},
+    resident::{Adopted, Hold},
+    sequence::Content,
+    survey::StoredPart,
+};
 use crate::{
     Result,
-    error::error,
-    op::Control,
+    error::{ensure, error},
+    key::Provenance,
+    op::{Control, Turn},
     store::{Borrow, Pinned},
 };
 
@@ -25,30 +32,93 @@ enum Ahead {
 }
 
 struct Part {
+    space: u32,
+    block: usize,
     pinned: Arc<Pinned>,
     ahead: Arc<Mutex<Ahead>>,
 }
 
 /// The resident blocks that a match begins with. There may be none.
 pub(super) struct ResidentPart {
-    pub content: Arc<Content>,
     pub hold: Hold,
     /// The same blocks, and those that a fetch has added.
     pub fetched: Mutex<Option<Hold>>,
 }
 
-/// A match's resident blocks, and its parts in the store: the blocks after those, or its one checkpoint.
+/// A match's resident pages, and its parts in the store, by space and then by block.
 pub struct Lease {
+    pub(super) content: Arc<Content>,
+    n_tokens: usize,
+    /// What a sequence gets that goes on from here.
+    pub(super) provenance: Provenance,
     resident: Option<ResidentPart>,
     parts: Vec<Part>,
+    pub(super) charge: Option<Charge>,
+    /// Keeps other requests from loading the same parts, until they are published.
+    pub(super) loading: Mutex<Option<Arc<Turn<PartId>>>>,
+    adopted: Mutex<Option<Adopted>>,
+}
+
+/// A lease's parts in one space.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Parts {
+    pub parts: Range<usize>,
+    /// The first part's. The others follow it.
+    pub first_block: usize,
+}
+
+impl Cache {
+    /// Leases all the state that a sequence has, to a length that need not end a block. The lease keeps
+    /// `pages`, each with its space: they are the engine's again when it is consumed, and are handed back by
+    /// evictions if it ends otherwise.
+    pub fn adopt(&self, sequence: &Sequence, pages: &[(u32, u32)]) -> Result<(Match, Lease)> {
+        self.check_sequence(sequence)?;
+        let (mut lease, progress) = (Lease::new(sequence), sequence.progress.lock());
+        let n_tokens = progress.whole_length(&self.model)?;
+        let hold = progress.hold.as_ref().map(Hold::share).transpose()?;
+        let mut provenance = progress.provenance.clone();
+        provenance.seed(n_tokens);
+        lease.fill(n_tokens, provenance, hold, Vec::new());
+        if !pages.is_empty() {
+            *lease.adopted.get_mut() = Some(self.resident()?.adopt(pages)?);
+        }
+        let resident_tokens =
+            lease.resident.as_ref().map_or(0, |part| part.hold.blocks * self.block_tokens());
+        Ok((Match { resident_tokens, ..Match::of(n_tokens, Stop::Complete) }, lease))
+    }
 }
 
 impl Lease {
-    pub(super) fn new(sequence: &Sequence, hold: Option<Hold>, pins: Vec<Arc<Pinned>>) -> Self {
-        let part = |pinned| Part { pinned, ahead: Arc::new(Mutex::new(Ahead::Unasked)) };
-        let resident =
-            |hold| ResidentPart { content: sequence.content.clone(), hold, fetched: Mutex::default() };
-        Self { resident: hold.map(resident), parts: pins.into_iter().map(part).collect() }
+    pub(super) fn new(sequence: &Sequence) -> Self {
+        let (n_tokens, provenance, resident, parts, charge, loading, adopted) = Default::default();
+        Self {
+            content: sequence.content.clone(),
+            n_tokens,
+            provenance,
+            resident,
+            parts,
+            charge,
+            loading,
+            adopted,
+        }
+    }
+
+    pub(super) fn fill(
+        &mut self,
+        n_tokens: usize,
+        provenance: Provenance,
+        hold: Option<Hold>,
+        parts: Vec<StoredPart>,
+    ) {
+        let part = |StoredPart { space, block, pinned, .. }| Part {
+            space,
+            block,
+            pinned,
+            ahead: Arc::new(Mutex::new(Ahead::Unasked)),
+        };
+        (self.n_tokens, self.provenance) = (n_tokens, provenance);
+        self.resident = hold.map(|hold| ResidentPart { hold, fetched: Mutex::default() });
+        self.parts = parts.into_iter().map(part).collect();
     }
 
     pub(super) fn resident(&self) -> Result<&ResidentPart> {
@@ -56,7 +126,7 @@ impl Lease {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.parts.is_empty() && self.resident.as_ref().is_none_or(|part| part.hold.blocks == 0)
+        self.parts.is_empty() && self.n_tokens == 0
     }
 
     /// Whether a load is reading one of its parts.
@@ -64,21 +134,53 @@ impl Lease {
         self.parts.iter().any(|part| Arc::strong_count(&part.pinned) > 1)
     }
 
-    /// The sequence holds the lease's resident pages from now on, fetched ones included.
+    /// The sequence takes on the lease's state, and holds its resident pages, fetched ones included.
     pub fn lend_to(&self, sequence: &Sequence) -> Result<()> {
-        let Some(part) = &self.resident else { return Ok(()) };
-        let fetched = part.fetched.try_lock().ok_or_else(|| error!(Busy, "the lease is being fetched"))?;
-        let (hold, held) = (fetched.as_ref().unwrap_or(&part.hold), &mut sequence.progress.lock().hold);
-        // With no blocks to hold, the tenant's root tells of a purge before loaded parts are published.
-        let has_only_parts = hold.blocks == 0 && !self.parts.is_empty();
-        if has_only_parts && held.is_none() && part.content.tenant == sequence.tenant() {
-            *held = Some(hold.share()?);
+        let (own, other, length) = (&self.content, &sequence.content, self.n_tokens);
+        let is_alike =
+            || length <= sequence.n_tokens() && own.chain.digest_at(length) == other.chain.digest_at(length);
+        ensure!(
+            Arc::ptr_eq(own, other) || is_alike(),
+            Invalid,
+            "the lease holds blocks that are not the sequence's"
+        );
+        let mut progress = sequence.progress.lock();
+        progress.check_idle()?;
+        if let Some(part) = &self.resident {
+            let fetched =
+                part.fetched.try_lock().ok_or_else(|| error!(Busy, "the lease is being fetched"))?;
+            let hold = fetched.as_ref().unwrap_or(&part.hold);
+            // With no blocks to hold, the tenant's root tells of a purge before loaded parts are published.
+            if hold.blocks == 0 && !self.parts.is_empty() && progress.hold.is_none() {
+                progress.hold = Some(hold.share()?);
+            }
+            hold.lend_to(&mut progress.hold)?;
         }
-        hold.lend_to(&sequence.content.chain, held)
+        progress.seed(&own.model, length, &self.provenance);
+        if !self.parts.is_empty() {
+            progress.loading = self.loading.lock().take();
+        }
+        self.adopted.lock().take().into_iter().for_each(Adopted::give_back);
+        Ok(())
     }
 
     pub fn parts(&self) -> usize {
         self.parts.len()
+    }
+
+    pub fn parts_of(&self, space: u32) -> Result<Parts> {
+        self.content.model.space(space)?;
+        let [start, end] =
+            [space, space + 1].map(|space| self.parts.partition_point(|part| part.space < space));
+        Ok(Parts {
+            parts: start..end,
+            first_block: self.parts[start..end].first().map_or(0, |part| part.block),
+        })
+    }
+
+    /// The space and the block of a part.
+    pub(super) fn place_of(&self, index: usize) -> Result<(u32, usize)> {
+        self.part(index).map(|part| (part.space, part.block))
     }
 
     fn part(&self, index: usize) -> Result<&Part> {

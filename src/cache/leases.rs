@@ -28,6 +28,7 @@ struct Entry {
     lease: Arc<Lease>,
     ttl: Duration,
     deadline: Instant,
+    is_being_consumed: bool,
 }
 
 #[derive(Default)]
@@ -120,7 +121,7 @@ impl Leases {
             table.sweeper = Some(sweeper.map_err(|cause| Error::io("start a thread", cause))?);
         }
         self.shared.sweep_by(&mut table, deadline);
-        table.entries.insert(id, Entry { lease, ttl, deadline });
+        table.entries.insert(id, Entry { lease, ttl, deadline, is_being_consumed: false });
         Ok(id)
     }
 
@@ -142,20 +143,25 @@ impl Leases {
 
     /// Ends the lease, and its sequence holds its resident pages. If that fails, the lease stays.
     pub fn consume(&self, id: u64, sequence: &Sequence) -> Result<()> {
-        let entry = self.take(id)?;
-        entry.lease.lend_to(sequence).inspect_err(|_| {
-            let mut table = self.shared.table.lock();
-            self.shared.sweep_by(&mut table, entry.deadline);
-            table.entries.insert(id, Entry { lease: entry.lease.clone(), ..entry });
-        })
+        let mut table = self.shared.table.lock();
+        let entry =
+            table.entries.get_mut(&id).filter(|entry| !entry.is_being_consumed).ok_or_else(|| stale(id))?;
+        entry.is_being_consumed = true;
+        let lease = entry.lease.clone();
+        let result = MutexGuard::unlocked(&mut table, || lease.lend_to(sequence));
+        match result {
+            Ok(()) => drop(table.entries.remove(&id)),
+            Err(_) => {
+                table.entries.get_mut(&id).into_iter().for_each(|entry| entry.is_being_consumed = false)
+            }
+        }
+        drop(table);
+        result
     }
 
     pub fn remove(&self, id: u64) -> Result<()> {
-        self.take(id).map(drop)
-    }
-
-    fn take(&self, id: u64) -> Result<Entry> {
-        self.shared.table.lock().entries.remove(&id).ok_or_else(|| stale(id))
+        let entry = self.shared.table.lock().entries.remove(&id);
+        entry.map(drop).ok_or_else(|| stale(id))
     }
 
     pub fn stats(&self) -> LeaseStats {

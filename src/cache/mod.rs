@@ -1,5 +1,8 @@
 //! The prefix cache: which leading blocks of a sequence can be resumed, and from which bytes.
 
+mod blobs;
+mod budget;
+mod fetch;
 mod lease;
 mod leases;
 mod model;
@@ -8,22 +11,27 @@ mod progress;
 mod resident;
 mod search;
 mod sequence;
+mod survey;
 mod transfer;
 mod transit;
 
 use std::{ops::Range, sync::Arc, time::Duration};
 
-pub use lease::Lease;
+pub(crate) use blobs::put;
+pub use blobs::{Contents, Publish, Published, Subject};
+use budget::{Budget, PartId};
+pub use fetch::Fetch;
+pub use lease::{Lease, Parts};
 pub use leases::{LeaseStats, Leases};
 use model::Model;
-pub use pages::Fetch;
-use pages::Fetches;
 pub use progress::{Demoted, SpaceStatus, Step};
 use resident::Resident;
 pub use resident::{
-    Commit, Evict, EvictOutcome, Evicted, Marks, Offload, PageList, Placed, ResidentOptions, ResidentStats,
+    Commit, Evict, EvictOutcome, Evicted, Marks, NO_PAGE, Offload, PageList, PageSet, Placed,
+    ResidentOptions, ResidentStats,
 };
-pub use search::{Match, Query, Stop};
+pub use search::{Accept, Match, Query, Stop};
+use sequence::Content;
 pub use sequence::Sequence;
 pub use transfer::{Load, Save, Saved};
 pub use transit::{Motion, Stamp, Transit};
@@ -32,12 +40,16 @@ pub use crate::policy::Policy;
 use crate::{
     Result,
     error::{ensure, error},
-    key::{BlockName, Identity, IdentityDigest, Key, NameBuf, Scope, Space, SpaceKind, Tenant, Variant},
-    memory::Segments,
-    op::{Control, Limits, Queue},
-    store::{Batch, Label, Metadata, Outcome, Reservation, Store, StoreOptions},
+    key::{
+        BlockName, Identity, IdentityDigest, Key, NameBuf, Origin, Provenance, Scope, Space, SpaceKind,
+        Tenant, Variant,
+    },
+    op::{Control, Limits, Queue, Turns},
+    store::{Label, Metadata, Store, StoreOptions},
 };
 
+/// Where a store has no directory, leases hold their parts in private memory: by default, half of this.
+const PULLED_BYTES: u64 = 8 << 30;
 const MAX_BLOCK_TOKENS: u32 = 1 << 20;
 const MAX_SHARDS: u32 = 256;
 
@@ -49,6 +61,9 @@ pub struct CacheOptions {
     pub shards: u32,
     /// How long an unused lease lasts.
     pub lease_ttl: Duration,
+    /// What leases may pin together. The default is half of the resident pages, or else of the store's first
+    /// directory, or one lease of any size.
+    pub max_leased_bytes: Option<u64>,
     /// With these, the cache also keeps track of the engine's own pages.
     pub resident: Option<ResidentOptions>,
 }
@@ -69,17 +84,12 @@ impl CacheOptions {
             ensure!(has_store, Invalid, "the cache has neither a store nor resident pages");
             return Ok(());
         };
-        let is_chain = self.spaces.iter().all(|space| space.kind == SpaceKind::Paged);
-        ensure!(is_chain, Unsupported, "only a space of blocks can have resident pages");
         if resident.offload != Offload::None {
-            ensure!(has_store && resident.pool.is_some(), Invalid, "offload needs a store and a pool");
+            let mut sets = self.spaces.iter().zip(&resident.pages);
+            let has_pools = sets.all(|(space, set)| space.kind == SpaceKind::Encoder || set.pool.is_some());
+            ensure!(has_store && has_pools, Invalid, "offload needs a store and a pool for each space");
             self.check_unsharded("offload")?;
         }
-        Ok(())
-    }
-
-    pub(crate) fn check_space_count(count: usize) -> Result<()> {
-        ensure!(count == 1, Unsupported, "the model has {count} spaces, and this version takes one");
         Ok(())
     }
 }
@@ -87,7 +97,7 @@ impl CacheOptions {
 impl Default for CacheOptions {
     fn default() -> Self {
         let (spaces, lease_ttl) = (vec![Space::default()], Duration::from_secs(30));
-        Self { block_tokens: 256, spaces, shards: 1, lease_ttl, resident: None }
+        Self { block_tokens: 256, spaces, shards: 1, lease_ttl, max_leased_bytes: None, resident: None }
     }
 }
 
@@ -96,45 +106,6 @@ impl Default for CacheOptions {
 pub struct Address {
     pub space: u32,
     pub shard: u32,
-    pub variant: Variant,
-}
-
-impl Address {
-    fn is_clean(self) -> bool {
-        self.variant == Variant::Clean
-    }
-}
-
-/// What to publish for a block.
-pub struct Publish<'a> {
-    /// Blocks count from 0. A checkpoint lies at the end of its block.
-    pub block: usize,
-    pub address: Address,
-    pub priority: i8,
-    pub contents: Contents<'a>,
-}
-
-pub enum Contents<'a> {
-    Bytes(Segments<'a>),
-    /// This many bytes, which the caller writes into a reservation.
-    Reserve(u64),
-}
-
-impl Contents<'_> {
-    pub fn size(&self) -> u64 {
-        match self {
-            Self::Bytes(bytes) => bytes.len(),
-            Self::Reserve(size) => *size,
-        }
-    }
-}
-
-pub enum Published {
-    Stored,
-    /// The store has this block already, and the first writer's bytes stay.
-    Duplicate,
-    NoRoom,
-    Reserved(Box<Reservation>),
 }
 
 /// Any thread may use a cache.
@@ -144,7 +115,9 @@ pub struct Cache {
     resident: Option<Arc<Resident>>,
     model: Arc<Model>,
     options: CacheOptions,
-    fetches: Fetches,
+    budget: Arc<Budget>,
+    /// The first parts of the runs that are being loaded.
+    loads: Arc<Turns<PartId>>,
     /// Runs submitted work where there is no store to do so.
     queue: Queue,
 }
@@ -162,17 +135,18 @@ impl Cache {
             Limit,
             "there are {shards} shards; there must be 1 to {MAX_SHARDS}"
         );
-        CacheOptions::check_space_count(spaces.len())?;
-        let identity = identity.digest(block_tokens, shards, spaces)?;
+        let model = Arc::new(Model::new(identity, block_tokens, shards, spaces)?);
         options.check_resident(store.is_some())?;
-        let resident = options.resident.clone().map(|options| Resident::new(options, (&identity).into()));
+        let resident = options.resident.clone().map(|options| Resident::new(options, model.clone()));
         let resident = resident.transpose()?.map(Arc::new);
         if let (Some(store), Some(resident)) = (&store, &resident) {
             store.purge_too(Arc::<Resident>::downgrade(resident));
         }
         let (leases, queue) = (Leases::new(options.lease_ttl), Queue::new(Limits::default()));
-        let model = Arc::new(Model { identity, block_tokens: block_tokens as usize, spaces: spaces.clone() });
-        Ok(Self { leases, store, resident, model, options, fetches: Fetches::default(), queue })
+        let room = resident.as_ref().map(|resident| resident.leasable_bytes);
+        let room = room.or_else(|| store.as_ref()?.first_capacity()).unwrap_or(PULLED_BYTES);
+        let budget = Budget::new(options.max_leased_bytes, room);
+        Ok(Self { leases, store, resident, model, options, budget, loads: Turns::new(), queue })
     }
 
     pub fn leases(&self) -> &Leases {
@@ -224,84 +198,95 @@ impl Cache {
         Ok(())
     }
 
-    fn check_blocks(&self, sequence: &Sequence, first: usize, count: usize) -> Result<()> {
+    /// Refuses blocks that no match could use, or that are not whole.
+    fn check_blocks(
+        &self,
+        sequence: &Sequence,
+        space: u32,
+        first: usize,
+        count: usize,
+    ) -> Result<Range<usize>> {
         self.check_sequence(sequence)?;
+        let kind = self.model.space(space)?.kind;
+        ensure!(
+            kind != SpaceKind::Encoder,
+            Invalid,
+            "space {space} holds encoder outputs, which have no blocks"
+        );
+        ensure!(
+            self.model.is_cacheable(),
+            Unsupported,
+            "the model has a space that cannot be cached by prefix"
+        );
         let last = count.checked_sub(1).map(|last| first.saturating_add(last));
-        last.map_or(Ok(()), |last| sequence.content.chain.check_block(last))
+        last.map_or(Ok(0..0), |last| sequence.content.chain.check_block(last).map(|()| first..last + 1))
     }
 
-    pub(crate) fn check_address(&self, Address { space, shard, .. }: Address) -> Result<()> {
-        let (spaces, shards) = (self.options.spaces.len(), self.options.shards);
-        ensure!((space as usize) < spaces, Invalid, "space is {space}, and the cache has {spaces}");
+    pub(crate) fn check_address(&self, Address { space, shard }: Address) -> Result<()> {
+        let shards = self.options.shards;
         ensure!(shard < shards, Invalid, "shard is {shard}, and the cache has {shards}");
-        Ok(())
+        self.model.space(space).map(drop)
     }
 
-    fn name(&self, tenant: Tenant, key: Key, address: Address) -> NameBuf {
-        let Address { space, shard, variant } = address;
+    fn name(&self, tenant: Tenant, key: Key, address: Address, variant: Variant) -> NameBuf {
+        let Address { space, shard } = address;
         BlockName { tenant, identity: self.identity(), key }.object(space, shard, self.kind(address), variant)
     }
 
-    /// A block's name, and its place among the others.
-    fn label_of(&self, tenant: Tenant, key: Key, parent: Option<Key>, address: Address) -> Label {
-        let parent = parent.filter(|_| self.kind(address) == SpaceKind::Paged);
-        let group = BlockName { tenant, identity: self.identity(), key };
+    /// A block's name, and its place among the others. All of a block's objects are evicted together, so that
+    /// no shard or space outlives the rest.
+    fn label_of(
+        &self,
+        tenant: Tenant,
+        (key, variant): (Key, Variant),
+        parent: Option<(Key, Variant)>,
+        address: Address,
+    ) -> Label {
+        let parent = parent.filter(|_| self.kind(address).is_paged());
+        let is_alone = self.options.shards == 1 && self.model.stateful().count() == 1;
         Label {
-            name: self.name(tenant, key, address),
-            parent: parent.map(|parent| self.name(tenant, parent, address)),
-            group: (self.options.shards > 1).then(|| group.group(address.variant)),
+            name: self.name(tenant, key, address, variant),
+            parent: parent.map(|(parent, variant)| self.name(tenant, parent, address, variant)),
+            group: (!is_alone).then(|| BlockName { tenant, identity: self.identity(), key }.group(variant)),
             priority: 0,
             metadata: Metadata::default(),
         }
     }
 
+    /// An object's name says whether it is tainted, and its metadata by which steps it was computed.
+    fn label_to_put(
+        &self,
+        tenant: Tenant,
+        block: (Key, Origin),
+        parent: Option<(Key, Origin)>,
+        address: Address,
+    ) -> Label {
+        let named = |(key, origin): (Key, Origin)| (key, origin.variant());
+        let metadata = Metadata::new(block.1.metadata()).unwrap_or_default();
+        Label { metadata, ..self.label_of(tenant, named(block), parent.map(named), address) }
+    }
+
     /// The blocks must be whole ones.
     fn labels(
         &self,
-        sequence: &Sequence,
+        (content, provenance): (&Content, &Provenance),
         blocks: Range<usize>,
         address: Address,
         priority: i8,
     ) -> Vec<Label> {
-        let digests = sequence.content.chain.digests(if blocks.is_empty() { 0 } else { blocks.end });
+        let digests = content.chain.digests(if blocks.is_empty() { 0 } else { blocks.end });
+        let at =
+            |block: usize| (Key::from(&digests[block]), provenance.origin((block + 1) * self.block_tokens()));
         let label = |block: usize| {
-            let (key, parent) = (Key::from(&digests[block]), digests[..block].last().map(Key::from));
-            Label { priority, ..self.label_of(sequence.tenant(), key, parent, address) }
+            self.label_to_put(content.tenant, at(block), block.checked_sub(1).map(at), address)
         };
-        blocks.map(label).collect()
+        blocks.map(|block| Label { priority, ..label(block) }).collect()
     }
 
-    pub(crate) fn check_publish(&self, sequence: &Sequence, request: &Publish<'_>) -> Result<()> {
-        self.check_address(request.address)?;
-        ensure!(request.contents.size() > 0, Invalid, "there are no bytes to publish");
-        self.check_blocks(sequence, request.block, 1)?;
-        self.store().map(drop)
+    /// What the cache holds now. Leased bytes include the stored parts of leases.
+    pub fn usage(&self) -> Result<ResidentStats> {
+        let resident =
+            self.resident.as_ref().map_or(Ok(ResidentStats::default()), |resident| resident.stats())?;
+        Ok(ResidentStats { leased_bytes: resident.leased_bytes + self.budget.stored_bytes(), ..resident })
     }
-
-    /// Stores one block or checkpoint. Publish a chain head first.
-    pub fn publish(&self, sequence: &Sequence, request: Publish<'_>, control: &Control) -> Result<Published> {
-        self.check_publish(sequence, &request)?;
-        let Publish { block, address, priority, contents } = request;
-        put(self.store()?, &self.labels(sequence, block..block + 1, address, priority)[0], contents, control)
-    }
-}
-
-fn put(store: &Store, label: &Label, contents: Contents<'_>, control: &Control) -> Result<Published> {
-    let mut items = [label.item()];
-    let stored = match contents {
-        Contents::Bytes(bytes) => {
-            store.skip_stored(&mut items, control);
-            if items[0].outcome == Outcome::Done {
-                return Ok(Published::Duplicate);
-            }
-            items[0].bytes = bytes;
-            store.run(Batch::Put, &mut items, control).map(|()| Published::Stored)?
-        }
-        Contents::Reserve(size) => {
-            items[0].size = size;
-            let room = store.reserve(&mut items[0], control)?;
-            room.map_or(Published::Duplicate, |room| Published::Reserved(Box::new(room)))
-        }
-    };
-    Ok(if items[0].outcome == Outcome::Done { stored } else { Published::NoRoom })
 }

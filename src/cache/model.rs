@@ -4,10 +4,11 @@ use std::ops::Range;
 
 use crate::{
     Result,
-    error::error,
-    key::{Digest, Space, SpaceKind},
+    error::{ensure, error},
+    key::{Digest, Identity, Space, SpaceKind},
 };
 
+const MAX_SPACES: usize = 16;
 const DEFAULT_INTERVAL_TOKENS: usize = 2048;
 
 /// What a cache and all its sequences share.
@@ -26,7 +27,51 @@ fn least_common_multiple(a: usize, b: usize) -> usize {
     (a / divisor).saturating_mul(b)
 }
 
+impl Space {
+    pub(crate) fn check_count(count: usize) -> Result<()> {
+        ensure!(count <= MAX_SPACES, Limit, "the model has {count} spaces; the limit is {MAX_SPACES}");
+        Ok(())
+    }
+
+    fn check(&self, block_tokens: u32) -> Result<()> {
+        let &Self { kind, checkpoint_interval: interval, window_tokens: window, .. } = self;
+        ensure!(interval == 0 || kind.has_checkpoints(), Invalid, "its kind has no checkpoint interval");
+        ensure!(
+            interval.is_multiple_of(block_tokens),
+            Invalid,
+            "its checkpoint interval, {interval}, is no multiple of a block's {block_tokens} tokens"
+        );
+        let fits = if kind == SpaceKind::Window { window >= 2 } else { window == 0 };
+        ensure!(
+            fits,
+            Invalid,
+            "window_tokens is {window}; a paged window has 2 or more, and any other kind 0"
+        );
+        Ok(())
+    }
+}
+
 impl Model {
+    pub fn new(identity: &Identity, block_tokens: u32, shards: u32, spaces: &[Space]) -> Result<Self> {
+        Space::check_count(spaces.len())?;
+        for (index, space) in spaces.iter().enumerate() {
+            space.check(block_tokens).map_err(|error| error.within(format_args!("space {index}")))?;
+        }
+        let identity = identity.digest(block_tokens, shards, spaces)?;
+        let model = Self { identity, block_tokens: block_tokens as usize, spaces: spaces.into() };
+        ensure!(model.stateful().count() > 0, Invalid, "the model has no space for the state of tokens");
+        Ok(model)
+    }
+
+    pub fn is_cacheable(&self) -> bool {
+        self.stateful().all(|(_, space)| !space.is_uncacheable)
+    }
+
+    /// Whether a run of blocks of one space is not all that a length needs.
+    pub fn is_hybrid(&self) -> bool {
+        self.stateful().enumerate().any(|(nth, (_, space))| nth > 0 || space.kind != SpaceKind::Paged)
+    }
+
     pub fn space(&self, space: u32) -> Result<&Space> {
         let missing = || error!(Invalid, "space is {space}, and the cache has {}", self.spaces.len());
         self.spaces.get(space as usize).ok_or_else(missing)

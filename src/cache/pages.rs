@@ -1,64 +1,31 @@
-//! Publishing, fetching and evicting resident pages, with the offload that goes with them.
+//! Publishing and evicting resident pages, with the offload that goes with them.
 
 use std::{sync::Arc, time::Duration};
 
-use parking_lot::{Condvar, Mutex, RwLockReadGuard};
-use rustc_hash::FxHashSet;
+use parking_lot::{RwLockReadGuard, RwLockWriteGuard};
 
 use super::{
-    Address, Cache, Evict, EvictOutcome, Evicted, Lease, Load, Marks, Offload, Placed, ResidentStats,
-    Sequence,
-    resident::{Commit, Departed, Resident},
+    Address, Cache, Evict, EvictOutcome, Evicted, Marks, Offload, Placed, Sequence,
+    resident::{Commit, Departed, Publisher, Resident},
     transfer::save_blocks,
 };
 use crate::{
     Result,
     error::{ensure, error},
     event::Change,
-    key::{Key, Selector, Tenant},
-    memory::{EngineEvent, Pages, Pool, Writable},
+    key::{Key, Selector, SpaceKind, Tenant, Variant},
+    memory::{Pages, Pool, Writable},
     op::{Control, Lane},
     store::{Eviction, Label, Purgeable},
 };
 
-/// The first keys of the chains that are being fetched.
-#[derive(Default)]
-pub(super) struct Fetches {
-    keys: Mutex<FxHashSet<Key>>,
-    ended: Condvar,
-}
-
-struct Turn<'a>(&'a Fetches, Key);
-
-impl Fetches {
-    fn turn(&self, key: Key, control: &Control) -> Result<Turn<'_>> {
-        let mut keys = self.keys.lock();
-        while !keys.insert(key) {
-            self.ended.wait_for(&mut keys, control.next_wait()?);
-        }
-        Ok(Turn(self, key))
-    }
-}
-
-impl Drop for Turn<'_> {
-    fn drop(&mut self) {
-        self.0.keys.lock().remove(&self.1);
-        self.0.ended.notify_all();
-    }
-}
-
-/// A lease's stored blocks, on their way to being resident.
-pub struct Fetch {
-    lease: Arc<Lease>,
-    pages: Pages<Writable>,
-    load: Load,
-    marks: Marks,
-}
-
-impl Fetch {
-    pub fn bytes(&self) -> u64 {
-        self.pages.bytes()
-    }
+/// Keeps purges out from before blocks leave the tree's sight until the store has them.
+#[expect(dead_code, reason = "the guards are only held")]
+pub(super) enum Offloading<'a> {
+    Unneeded,
+    Shared(RwLockReadGuard<'a, ()>),
+    /// What a hybrid cache evicts waits for any call to hand it back, so no other may run during a write-back.
+    Alone(RwLockWriteGuard<'a, ()>),
 }
 
 impl Cache {
@@ -66,42 +33,53 @@ impl Cache {
         self.resident.as_ref().ok_or_else(|| error!(Invalid, "the cache was opened without resident pages"))
     }
 
-    fn pool(&self) -> Result<&Arc<Pool>> {
-        self.resident()?.options.pool.as_ref().ok_or_else(|| error!(Invalid, "the cache has no pool"))
+    pub(super) fn pool(&self, space: usize) -> Result<&Arc<Pool>> {
+        let missing = || error!(Invalid, "the cache has no pool for space {space}");
+        self.resident()?.page_set(space)?.pool.as_ref().ok_or_else(missing)
     }
 
-    /// Keeps purges out from before blocks leave the tree's sight until the store has them.
-    fn offloading(&self) -> Option<RwLockReadGuard<'_, ()>> {
-        let resident = self.resident.as_ref().filter(|resident| resident.options.offload != Offload::None);
-        resident.map(|resident| resident.offloading.read())
+    pub(super) fn offloading(&self, timeout: Option<Duration>) -> Result<Offloading<'_>> {
+        let (lock, offload) =
+            self.resident().map(|resident| (&resident.offloading, resident.options.offload))?;
+        match offload {
+            Offload::None => Ok(Offloading::Unneeded),
+            Offload::WriteBack if self.model.is_hybrid() => {
+                self.control(timeout).retry(|wait| lock.try_write_for(wait)).map(Offloading::Alone)
+            }
+            _ => self.control(timeout).retry(|wait| lock.try_read_for(wait)).map(Offloading::Shared),
+        }
     }
 
     /// A failure costs only the stored copies, so the pages are handed back all the same.
-    fn write_back(&self, departed: &[Departed], timeout: Option<Duration>) {
-        let label = |block: &Departed| Label {
-            priority: block.priority,
-            ..self.label_of(block.tenant, block.key, block.parent, Address::default())
-        };
-        let save = || {
-            let (store, blocks) = (self.store()?, departed.iter().map(|block| (label(block), block.page)));
+    pub(super) fn write_back(&self, departed: &[Departed], timeout: Option<Duration>) {
+        if departed.is_empty() {
+            return;
+        }
+        let control = self.control(timeout);
+        let save = |space: usize| {
+            let (store, spine, address) =
+                (self.store()?, self.resident()?.spine(), Address { space: space as u32, shard: 0 });
+            let label = |block: &Departed| Label {
+                priority: block.priority,
+                ..self.label_to_put(block.tenant, (block.key, block.origin), block.parent, address)
+            };
+            let blocks = departed.iter().filter(|block| block.space.or(spine) == Some(space));
+            let blocks = blocks.map(|block| (label(block), block.page));
             let (labels, pages): (Vec<_>, Vec<_>) =
                 blocks.filter(|(label, _)| !store.is_being_purged(label.name.as_name())).unzip();
-            let pages = self.pool()?.read(&pages)?;
-            save_blocks(store, &labels, &pages, None, &store.control(timeout)).prefix.result
+            save_blocks(store, &labels, &self.pool(space)?.read(&pages)?, None, &control).prefix.result
         };
-        if !departed.is_empty() {
-            save().unwrap_or_else(|error| tracing::warn!("evicted blocks were not written back: {error}"));
-        }
+        let saved = self.model.stateful().try_for_each(|(space, _)| save(space));
+        saved.unwrap_or_else(|error| tracing::warn!("evicted blocks were not written back: {error}"));
     }
 
     /// The pool's hold keeps the pages from being evicted until they are copied.
-    fn write_through(&self, sequence: &Sequence, first: usize, pages: &[u32], priority: i8) -> Result<()> {
-        let (store, pages) = (self.store()?, self.pool()?.read(pages)?);
-        let blocks = first..first + pages.numbers().len();
-        let (labels, owner) = (self.labels(sequence, blocks, Address::default(), priority), store.clone());
+    fn write_through(&self, space: usize, labels: Vec<Label>, pages: &[u32]) -> Result<()> {
+        let (store, pages) = (self.store()?, self.pool(space)?.read(pages)?);
         if labels.iter().any(|label| store.is_being_purged(label.name.as_name())) {
             return Ok(());
         }
+        let owner = store.clone();
         let submitted = store.submit(Lane::Write, store.control(None), pages.bytes(), move |control| {
             let result = save_blocks(&owner, &labels, &pages, None, control).prefix.result;
             result.inspect_err(|error| tracing::warn!("published blocks were not written through: {error}"))
@@ -109,78 +87,102 @@ impl Cache {
         submitted.map(drop)
     }
 
-    /// Makes pages resident: `pages[i]` holds block `first_block + i`, and nothing may write to it any more.
-    /// A duplicate's number is replaced by the resident page's. The sequence then holds all that was not
-    /// refused. `timeout` bounds the write-back of what is displaced.
+    /// Makes pages of a space resident: `pages[i]` holds block `first_block + i`, or the checkpoint at its end,
+    /// and nothing may write to it any more. A duplicate's number is replaced by the resident page's. The
+    /// sequence then holds all that was not refused. `timeout` bounds the write-back of what is displaced.
     pub fn publish_pages(
         &self,
         sequence: &Sequence,
-        first_block: usize,
+        (space, first_block): (u32, usize),
         pages: &mut [u32],
         marks: Marks,
         timeout: Option<Duration>,
     ) -> Result<Placed> {
-        let resident = self.resident()?;
-        self.check_blocks(sequence, first_block, pages.len())?;
+        let (resident, index) = (self.resident()?, space as usize);
+        let blocks = self.check_blocks(sequence, space, first_block, pages.len())?;
         ensure!(marks.classes != 0, Invalid, "the class mask is empty");
         if pages.is_empty() {
             return Ok(Placed::default());
         }
         // A page that a load or a view is still writing holds no block yet.
-        resident.options.pool.iter().try_for_each(|pool| pool.read(pages).map(drop))?;
-        let (_offloading, mut progress) = (self.offloading(), sequence.progress.lock());
-        let (placed, departed) =
-            resident.publish((&sequence.content, &mut progress.hold), (first_block, pages), marks)?;
+        resident.options.pages[index].pool.iter().try_for_each(|pool| pool.read(pages).map(drop))?;
+        let (_offloading, mut progress) = (self.offloading(timeout)?, sequence.progress.lock());
+        let progress = &mut *progress;
+        progress.check_publish(&self.model, index, &blocks)?;
+        let mut who = Publisher::new(&sequence.content, &progress.provenance, &mut progress.hold);
+        let placed = resident.publish(&mut who, index, (first_block, pages), marks);
+        let Publisher { departed, has_slid, .. } = who;
         self.write_back(&departed, timeout);
+        if has_slid {
+            progress.note_slide(&self.model, first_block);
+        }
+        let placed = placed?;
+        let end = placed.duplicates + placed.stored;
+        progress.note_publish(&self.model, index, first_block..first_block + end);
+        progress.loading = None;
         if resident.options.offload == Offload::WriteThrough && placed.stored > 0 {
-            let stored = &pages[placed.duplicates..][..placed.stored];
-            self.write_through(sequence, first_block + placed.duplicates, stored, marks.priority)
+            let start = if self.model.spaces[index].kind == SpaceKind::Paged { placed.duplicates } else { 0 };
+            let (blocks, address) = (first_block + start..first_block + end, Address { space, shard: 0 });
+            let labels =
+                self.labels((&sequence.content, &progress.provenance), blocks, address, marks.priority);
+            self.write_through(index, labels, &pages[start..end])
                 .unwrap_or_else(|error| tracing::warn!("published blocks were not written through: {error}"));
         }
         Ok(placed)
     }
 
-    /// Frees pages, lowest rank first. `timeout` bounds the write-back.
+    /// Frees pages of one space, lowest rank first. `timeout` bounds the write-back.
     pub fn evict_pages(&self, request: &Evict, timeout: Option<Duration>) -> Result<Evicted> {
-        let _offloading = self.offloading();
+        let _offloading = self.offloading(timeout)?;
         let (evicted, departed) = self.resident()?.evict(request)?;
         self.write_back(&departed, timeout);
         Ok(evicted)
     }
 
-    /// Removes a block: from the resident pages with all that follow it, and then from the store with its
-    /// other shards. The counts are the resident pages' if it was resident. Of the request, only the maxima
-    /// and `commit` count.
-    pub fn evict(
-        &self,
-        (tenant, key): (Tenant, Key),
-        address: Address,
-        request: &Evict,
-        control: &Control,
-    ) -> Result<Evicted> {
-        self.check_address(address)?;
-        let mut evicted = match self.resident.as_ref().filter(|_| address.is_clean()) {
-            Some(resident) => resident.evict_key(key, request)?,
+    /// Removes all of a block's objects from the store.
+    fn evict_stored(&self, (tenant, key): (Tenant, Key), control: &Control) -> Result<Evicted> {
+        let (store, mut sum) = (self.store()?, Evicted::default());
+        let shards =
+            |(space, _)| (0..self.options.shards).map(move |shard| Address { space: space as u32, shard });
+        for variant in [Variant::Clean, Variant::Tainted] {
+            for address in self.model.stateful().flat_map(shards) {
+                match store.evict(self.name(tenant, key, address, variant).as_name(), control)? {
+                    Eviction::Evicted { objects, bytes } => {
+                        (sum.outcome, sum.blocks, sum.bytes) =
+                            (EvictOutcome::Done, sum.blocks + objects as usize, sum.bytes + bytes);
+                    }
+                    Eviction::Missing => {}
+                    Eviction::Pinned => return Ok(Evicted { outcome: EvictOutcome::Pinned, ..sum }),
+                }
+            }
+        }
+        Ok(sum)
+    }
+
+    /// Removes a block with all its variants, spaces and shards: from the resident pages with all that follow
+    /// it, and then from the store. The counts are the resident pages' if it was resident. Of the request, only
+    /// the space, the maxima and `commit` count.
+    pub fn evict(&self, block: (Tenant, Key), request: &Evict, control: &Control) -> Result<Evicted> {
+        self.model.space(request.space)?;
+        let evicted = match &self.resident {
+            Some(resident) => {
+                let _offloading = self.offloading(Some(control.check()?))?;
+                resident.evict_key(block.1, request)?
+            }
             None => Evicted::default(),
         };
-        let is_gone = matches!(evicted.outcome, EvictOutcome::Done | EvictOutcome::Missing);
-        let Some(store) = self.store.as_ref().filter(|_| is_gone && request.commit != Commit::Never) else {
-            return Ok(evicted);
-        };
-        let stored = store.evict(self.name(tenant, key, address).as_name(), control);
-        if evicted.outcome == EvictOutcome::Done {
-            // The pages must reach the engine whatever the store says.
-            if let Err(error) = stored {
-                tracing::warn!("an evicted block stays in the store: {error}");
+        match evicted.outcome {
+            _ if self.store.is_none() || request.commit == Commit::Never => Ok(evicted),
+            EvictOutcome::Missing => self.evict_stored(block, control),
+            EvictOutcome::Done => {
+                // The pages must reach the engine whatever the store says.
+                if let Err(error) = self.evict_stored(block, control) {
+                    tracing::warn!("an evicted block stays in the store: {error}");
+                }
+                Ok(evicted)
             }
-            return Ok(evicted);
+            EvictOutcome::Short | EvictOutcome::Pinned => Ok(evicted),
         }
-        (evicted.outcome, evicted.blocks, evicted.bytes) = match stored? {
-            Eviction::Evicted { objects, bytes } => (EvictOutcome::Done, objects as usize, bytes),
-            Eviction::Missing => (EvictOutcome::Missing, 0, 0),
-            Eviction::Pinned => (EvictOutcome::Pinned, 0, 0),
-        };
-        Ok(evicted)
     }
 
     /// Hides resident blocks from every match, and says how many. The store is left as it is.
@@ -190,74 +192,14 @@ impl Cache {
 
     /// Refuses to load over resident blocks.
     pub(crate) fn check_loadable(&self, pages: &Pages<Writable>) -> Result<()> {
-        let is_ours = |pool: &Arc<Pool>| Arc::ptr_eq(pool, pages.pool());
-        let resident = self.resident.as_ref().filter(|resident| resident.options.pool.iter().any(is_ours));
-        resident.map_or(Ok(()), |resident| resident.check_free(pages.numbers()))
-    }
-
-    /// Holds free pages of the cache's pool for the lease's leading parts. No page is written before `after`.
-    pub fn prepare_fetch(
-        &self,
-        lease: Arc<Lease>,
-        pages: &[u32],
-        marks: Marks,
-        after: Option<EngineEvent>,
-    ) -> Result<Fetch> {
-        self.options.check_unsharded("fetch")?;
-        ensure!(marks.classes != 0, Invalid, "the class mask is empty");
-        lease.resident()?.hold.check_is_of(self.resident()?)?;
-        let pages = self.pool()?.write(pages)?;
-        self.check_loadable(&pages)?;
-        let mut load = Load::new(&lease, 0, &pages)?;
-        load.after = after;
-        Ok(Fetch { lease, pages, load, marks })
-    }
-
-    /// Loads and publishes the blocks, and adds them to the lease. Blocks that another fetch is loading are
-    /// waited for, and come out as duplicates. A failure leaves the later pages refused.
-    pub fn fetch(&self, fetch: Fetch, control: &Control) -> (Placed, Result<()>) {
-        let mut placed = Placed::default();
-        let result = self.run_fetch(fetch, &mut placed, control);
-        (placed, result)
-    }
-
-    fn run_fetch(&self, fetch: Fetch, placed: &mut Placed, control: &Control) -> Result<()> {
-        let Fetch { lease, mut pages, load, marks } = fetch;
-        let (resident, part) = (self.resident()?, lease.resident()?);
-        let (chain, first) = (&part.content.chain, part.hold.blocks);
-        let end = first + pages.numbers().len();
-        let mut fetched = control.retry(|wait| part.fetched.try_lock_for(wait))?;
-        let held = match fetched.take() {
-            Some(held) => fetched.insert(held),
-            None => fetched.insert(part.hold.share()?),
-        };
-        let mut turn: Option<Turn<'_>> = None;
-        while let Some(key) = resident.catch_up(chain, end, held)?
-            && turn.as_ref().is_none_or(|turn| turn.1 != key)
-        {
-            drop(turn.take());
-            turn = Some(self.fetches.turn(key, control)?);
-        }
-        let present = held.blocks.min(end) - first;
-        let loaded = self.load_from(present, load, &mut pages, control);
-        let mut numbers = pages.numbers()[..present + loaded.blocks].to_vec();
-        drop(pages);
-        let _offloading = self.offloading();
-        let departed;
-        (*placed, departed) =
-            resident.publish((&part.content, &mut fetched), (first, &mut numbers), marks)?;
-        drop(turn);
-        self.write_back(&departed, control.check().ok());
-        loaded.result
+        let Some(resident) = &self.resident else { return Ok(()) };
+        let is_its = |space: &usize| self.pool(*space).is_ok_and(|pool| Arc::ptr_eq(pool, pages.pool()));
+        let spaces = self.model.stateful().map(|(space, _)| space);
+        spaces.filter(is_its).try_for_each(|space| resident.check_free(space, pages.numbers()))
     }
 
     /// The changes since the last call, in order.
     pub fn take_events(&self) -> Result<Vec<Change>> {
         self.resident()?.take_events()
-    }
-
-    /// All zeros for a cache without resident pages.
-    pub fn resident_stats(&self) -> Result<ResidentStats> {
-        self.resident.as_ref().map_or(Ok(ResidentStats::default()), |resident| resident.stats())
     }
 }

@@ -1,14 +1,15 @@
 //! How far each space of a sequence is valid, and how it got there.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 use smallvec::SmallVec;
 
-use super::{Model, resident::Hold, sequence::Content};
+use super::{Match, Model, budget::PartId, resident::Hold, sequence::Content};
 use crate::{
     Result,
     error::{ensure, error},
     key::{Compute, Digest, Provenance},
+    op::Turn,
 };
 
 /// One batch of a sequence's tokens, which the engine has computed.
@@ -94,6 +95,8 @@ impl SpaceProgress {
 #[derive(Default)]
 pub(super) struct Progress {
     pub hold: Option<Hold>,
+    /// Taken over from a lease whose parts are loaded, and not yet published.
+    pub loading: Option<Arc<Turn<PartId>>>,
     pub spaces: SmallVec<[SpaceProgress; 1]>,
     pub provenance: Provenance,
     /// How far the paged spaces alone went in the last acquire.
@@ -121,6 +124,7 @@ impl Progress {
             hold: self.hold.as_ref().map(Hold::share).transpose()?,
             spaces: self.spaces.clone(),
             provenance: self.provenance.clone(),
+            loading: None,
             is_stepping: false,
             ..*self
         })
@@ -209,6 +213,88 @@ impl Progress {
             }
         }
         Ok(())
+    }
+
+    /// The length of a sequence whose spaces all have their state, and agree.
+    pub fn whole_length(&self, model: &Model) -> Result<usize> {
+        self.check_idle()?;
+        let length = self.longest();
+        ensure!(length > 0 && !self.is_stepping, Invalid, "the sequence has no state, or is in a step");
+        for (index, _) in model.stateful() {
+            let (space, valid) = (&self.spaces[index], self.spaces[index].valid.end);
+            ensure!(
+                valid == length,
+                Invalid,
+                "space {index} is valid up to {valid}, and another up to {length}"
+            );
+            space.check_not_demoted(index, &(model.first_needed(index, length)..length))?;
+        }
+        Ok(length)
+    }
+
+    /// An engine may use a lease's bytes and never consume it, so its taint counts from the acquire on.
+    pub fn note_acquire(&mut self, found: &Match, provenance: &Provenance) {
+        self.branch = if found.paged_tokens > found.n_tokens { found.paged_tokens } else { 0 };
+        provenance.tainted_from().into_iter().for_each(|first| self.provenance.taint(first));
+    }
+
+    /// Takes on a lease's state, unless it has more of its own.
+    pub fn seed(&mut self, model: &Model, n_tokens: usize, provenance: &Provenance) {
+        if model.stateful().all(|(index, _)| self.spaces[index].valid.end >= n_tokens) {
+            return provenance.tainted_from().into_iter().for_each(|first| self.provenance.taint(first));
+        }
+        // The pages that it holds already stay in use.
+        let kept = self.provenance.tainted_from().filter(|&first| first < self.longest().min(n_tokens));
+        self.provenance.clone_from(provenance);
+        kept.into_iter().for_each(|first| self.provenance.taint(first));
+        for (index, space) in model.stateful() {
+            let start = model.first_needed(index, n_tokens) / model.block_tokens * model.block_tokens;
+            self.spaces[index].replace(start..n_tokens, space.kind.has_checkpoints());
+        }
+    }
+
+    /// Refuses to publish state that the sequence does not have.
+    pub fn check_publish(&self, model: &Model, index: usize, blocks: &Range<usize>) -> Result<()> {
+        self.check_idle()?;
+        let (space, size) = (&self.spaces[index], model.block_tokens);
+        let (end, valid) = (blocks.end * size, space.valid.end);
+        if model.spaces[index].kind.is_paged() {
+            ensure!(
+                !self.is_tracked || end <= valid,
+                Invalid,
+                "the blocks end at token {end}, and space {index} is valid only up to {valid}"
+            );
+            return space.check_not_demoted(index, &(blocks.start * size..end));
+        }
+        if let Some(at) = blocks.clone().map(|block| (block + 1) * size).find(|&at| !space.has_state_at(at)) {
+            ensure!(
+                !self.is_tracked,
+                Invalid,
+                "space {index} is at {valid} tokens, and was not captured at {at}"
+            );
+        }
+        if end == valid { space.check_not_demoted(index, &(0..end)) } else { Ok(()) }
+    }
+
+    /// What is published exists, and a checkpoint is a boundary.
+    pub fn note_publish(&mut self, model: &Model, index: usize, blocks: Range<usize>) {
+        let (space, end) = (&mut self.spaces[index], blocks.end * model.block_tokens);
+        if !blocks.is_empty() && end > space.valid.end {
+            space.valid.end = end;
+            space.generation += 1;
+        }
+        if model.spaces[index].kind.has_checkpoints() {
+            blocks.for_each(|block| space.capture((block + 1) * model.block_tokens));
+        }
+    }
+
+    /// It has let go of the window pages that it needs no more from this block on.
+    pub fn note_slide(&mut self, model: &Model, block: usize) {
+        for (index, space) in self.spaces.iter_mut().enumerate() {
+            let start = model.first_needed(index, block * model.block_tokens) / model.block_tokens
+                * model.block_tokens;
+            space.valid.start = space.valid.start.max(start).min(space.valid.end);
+        }
     }
 
     fn next_checkpoint(&self, content: &Content, after: usize) -> Option<usize> {

@@ -1,19 +1,19 @@
 //! Matching a sequence: against the resident pages, and on from there through every tier of the store.
 
-use std::{ops::Range, sync::Arc};
+use std::ops::Range;
 
-use super::{Address, Cache, Lease, Sequence};
-use crate::{
-    ErrorKind, Result,
-    error::ensure,
-    key::SpaceKind,
-    op::Control,
-    store::{Item, Label, MAX_TIERS, Outcome, Pinned, Store},
+use super::{
+    Address, Cache, Lease, Sequence,
+    resident::Lengths,
+    survey::{Found, Start, StoredPart, Survey, stop_at},
 };
-
-/// How many names to ask about at once. A round trip costs as much as hundreds of names.
-const LOCAL_WINDOW: usize = 16;
-const REMOTE_WINDOW: usize = 512;
+use crate::{
+    Result,
+    error::ensure,
+    key::{Compute, Digest, Origin, Provenance, SpaceKind},
+    op::Control,
+    store::{MAX_TIERS, Outcome},
+};
 
 /// Why a match is no longer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,6 +24,25 @@ pub enum Stop {
     Deadline,
     /// A tier that may have more could not be asked.
     TierDown,
+    /// The paged spaces go further, but another space has no state there.
+    NoCheckpoint,
+    /// What comes next is there, but tainted.
+    Tainted,
+    /// A space of the model cannot be cached by prefix.
+    NotCacheable,
+}
+
+/// Which state a request may resume from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Accept {
+    /// Only what has passed through no lossy encoding.
+    #[default]
+    Clean,
+    /// Tainted state too, where no clean state goes as far.
+    BestEffort,
+    /// Only clean state with the provenance that the sequence would get itself, if it prefilled the rest of
+    /// its tokens in steps of this many.
+    Exact { step_tokens: usize },
 }
 
 /// Which part of a sequence to match. A rank takes both bounds from its leader's match.
@@ -31,138 +50,71 @@ pub enum Stop {
 pub struct Query {
     /// The shard that an acquire pins.
     pub shard: u32,
-    /// The caller has these leading tokens already, so the store need not.
+    /// The caller has the paged spaces of these leading tokens already, so the store need not.
     pub known_tokens: usize,
     pub max_tokens: Option<usize>,
+    pub accept: Accept,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Match {
     pub n_tokens: usize,
     pub stop: Stop,
-    /// The leading tokens that are resident, or that the caller said it has.
+    /// The leading tokens whose paged KV is resident, or that the caller said it has.
     pub resident_tokens: usize,
-    /// For each tier, how far those go together with that tier and the faster ones.
+    /// How far the paged spaces alone would have gone, which is where to capture next.
+    pub paged_tokens: usize,
+    /// For each tier, how far the match goes with that tier and the faster ones.
     pub tier_tokens: [usize; MAX_TIERS],
 }
 
-/// A match in blocks.
-struct Found {
-    by_tier: [usize; MAX_TIERS],
-    stop: Stop,
-}
-
-impl Found {
-    fn new(blocks: usize) -> Self {
-        Self { by_tier: [blocks; MAX_TIERS], stop: Stop::Missing }
-    }
-
-    fn blocks(&self) -> usize {
-        self.by_tier[MAX_TIERS - 1]
+impl Match {
+    pub(super) fn of(n_tokens: usize, stop: Stop) -> Self {
+        let tier_tokens = [n_tokens; MAX_TIERS];
+        Self { n_tokens, stop, resident_tokens: n_tokens, paged_tokens: n_tokens, tier_tokens }
     }
 }
 
-/// Why an item was not found. A failure only shortens a match, unless nothing else could have served.
-fn stop_at(item: &Item<'_>, result: &Result<()>, is_only_tier: bool) -> Result<Stop> {
-    match result.as_ref().err().filter(|_| item.outcome == Outcome::Failed) {
-        None => Ok(Stop::Missing),
-        Some(error) if error.kind() == ErrorKind::Timeout => Ok(Stop::Deadline),
-        Some(error) if error.kind() != ErrorKind::Cancelled && !is_only_tier => Ok(Stop::TierDown),
-        Some(error) => Err(error.clone()),
-    }
+/// The steps that a sequence has taken, and those that it would take.
+pub(super) struct Exact {
+    pub plan: Provenance,
+    taken_tokens: usize,
+    step_tokens: usize,
 }
 
-/// One call's search of the store.
-struct Search<'a> {
-    cache: &'a Cache,
-    store: &'a Store,
-    sequence: &'a Sequence,
-    control: &'a Control,
+/// A query, as it bears on single objects.
+pub(super) struct Wanted {
+    pub shard: u32,
+    pub takes_tainted: bool,
+    pub exact: Option<Exact>,
 }
 
-impl Search<'_> {
-    fn is_chain(&self) -> bool {
-        self.cache.kind(Address::default()) == SpaceKind::Paged
-    }
-
-    fn is_only_tier(&self) -> bool {
-        self.store.tiers() == 1 && self.cache.resident.is_none()
-    }
-
-    /// For each block, the slowest tier that its shards need, or why one of them is not there.
-    fn locate(&self, blocks: Range<usize>) -> Result<Vec<std::result::Result<usize, Stop>>> {
-        let (shards, tenant) = (self.cache.options.shards, self.sequence.tenant());
-        let name = |key, shard| self.cache.name(tenant, key, Address { shard, ..Address::default() });
-        let keys = blocks.map(|block| self.sequence.content.chain.key(block));
-        let names: Vec<_> = keys.flat_map(|key| (0..shards).map(move |shard| name(key, shard))).collect();
-        let mut items: Vec<_> = names.iter().map(|name| Item::new(name.as_name())).collect();
-        let (tiers, result) = match self.control.check() {
-            Ok(_) => self.store.locate(&mut items, self.control),
-            Err(error) => (vec![0; items.len()], Err(error)),
+impl Wanted {
+    fn new(sequence: &Sequence, query: Query) -> Self {
+        let Accept::Exact { step_tokens } = query.accept else {
+            return Self {
+                shard: query.shard,
+                takes_tainted: query.accept == Accept::BestEffort,
+                exact: None,
+            };
         };
-        let place = |(shards, tiers): (&[Item<'_>], &[usize])| match shards
-            .iter()
-            .find(|item| item.outcome != Outcome::Done)
-        {
-            Some(item) => stop_at(item, &result, self.is_only_tier()).map(Err),
-            None => Ok(Ok(tiers.iter().copied().fold(0, usize::max))),
-        };
-        items.chunks(shards as usize).zip(tiers.chunks(shards as usize)).map(place).collect()
+        let (progress, length) = (sequence.progress.lock(), sequence.n_tokens());
+        let (mut plan, taken_tokens) = (progress.provenance.clone(), progress.longest());
+        for start in (taken_tokens..length).step_by(step_tokens) {
+            plan.compute(Compute::Prefill, start..length.min(start.saturating_add(step_tokens)));
+        }
+        Self {
+            shard: query.shard,
+            takes_tainted: false,
+            exact: Some(Exact { plan, taken_tokens, step_tokens }),
+        }
     }
 
-    /// The longest clean prefix that ends within `range`. At the deadline it gives what it has.
-    fn longest(&self, range: Range<usize>) -> Result<Found> {
-        let names = if self.store.has_remote_tier() { REMOTE_WINDOW } else { LOCAL_WINDOW };
-        let window = names.div_ceil(self.cache.options.shards as usize);
-        let mut windows = range.clone().step_by(window).map(|start| start..range.end.min(start + window));
-        let (mut found, mut slowest) = (Found::new(range.start), 0);
-        if self.is_chain() {
-            for blocks in windows {
-                for (block, place) in blocks.clone().zip(self.locate(blocks)?) {
-                    match place {
-                        Ok(tier) => slowest = slowest.max(tier),
-                        Err(stop) => return Ok(Found { stop, ..found }),
-                    }
-                    found.by_tier[slowest..].fill(block + 1);
-                }
-            }
-            return Ok(found);
-        }
-        // Of checkpoints, the last one is all that is needed.
-        while let Some(blocks) = windows.next_back().filter(|_| found.stop != Stop::Deadline) {
-            for (block, place) in blocks.clone().zip(self.locate(blocks)?).rev() {
-                match place {
-                    Ok(tier) => {
-                        found.by_tier[tier..].fill(block + 1);
-                        return Ok(found);
-                    }
-                    Err(Stop::Missing) => {}
-                    Err(other) => found.stop = other,
-                }
-            }
-        }
-        Ok(found)
-    }
-
-    fn pin(&self, mut range: Range<usize>, address: Address) -> Result<(Found, Vec<Arc<Pinned>>)> {
-        loop {
-            let mut found = self.longest(range.clone())?;
-            let first = if self.is_chain() { range.start } else { found.blocks().max(range.start + 1) - 1 };
-            let labels = self.cache.labels(self.sequence, first..found.blocks(), address, 0);
-            let mut items: Vec<_> = labels.iter().map(Label::item).collect();
-            let (pins, result) = self.store.pin(&mut items, self.control);
-            let pins: Vec<_> = pins.into_iter().map_while(|pinned| pinned.map(Arc::new)).collect();
-            if let Some(lost) = items.get(pins.len()) {
-                found.stop = stop_at(lost, &result, self.is_only_tier())?;
-                if !self.is_chain() && found.stop != Stop::Deadline {
-                    range.end = first;
-                    continue;
-                }
-            }
-            let blocks = if pins.is_empty() { range.start } else { first + pins.len() };
-            found.by_tier = found.by_tier.map(|reach| reach.min(blocks));
-            return Ok((found, pins));
-        }
+    /// The rest of a step that is resumed in its middle would be computed in another batch.
+    pub fn can_end_at(&self, n_tokens: usize) -> bool {
+        let ends_a_step =
+            |exact: &Exact| n_tokens.saturating_sub(exact.taken_tokens).is_multiple_of(exact.step_tokens);
+        self.exact.as_ref().is_none_or(ends_a_step)
     }
 }
 
@@ -171,7 +123,12 @@ impl Cache {
     /// state holds no logits.
     pub(crate) fn check_query(&self, sequence: &Sequence, query: Query) -> Result<Range<usize>> {
         self.check_sequence(sequence)?;
-        self.check_address(Address { shard: query.shard, ..Address::default() })?;
+        self.check_address(Address { shard: query.shard, space: 0 })?;
+        ensure!(
+            query.accept != Accept::Exact { step_tokens: 0 },
+            Invalid,
+            "an exact match needs step_tokens"
+        );
         let usable = sequence.n_tokens().saturating_sub(1).min(query.max_tokens.unwrap_or(usize::MAX));
         let (most, known) = (usable / self.block_tokens(), query.known_tokens);
         if known == 0 {
@@ -181,45 +138,170 @@ impl Cache {
         Ok((known / self.block_tokens()).min(most)..most)
     }
 
-    fn search<'a>(&'a self, sequence: &'a Sequence, control: &'a Control) -> Option<Search<'a>> {
-        self.store.as_ref().map(|store| Search { cache: self, store, sequence, control })
+    /// What a caller has that knows some blocks, and has no resident cache to say so.
+    fn known(&self, blocks: usize) -> Lengths {
+        let is_all_paged = self.model.stateful().all(|(_, space)| space.kind == SpaceKind::Paged);
+        Lengths { resumable: if is_all_paged { blocks } else { 0 }, paged: blocks, is_next_tainted: false }
     }
 
-    fn in_tokens(&self, range: Range<usize>, found: &Found) -> Match {
+    fn in_tokens(&self, own: Lengths, stored: Option<Found>, most: usize) -> Match {
+        let stop = if own.resumable < own.paged && self.model.is_hybrid() {
+            Stop::NoCheckpoint
+        } else {
+            Stop::Missing
+        };
+        let found = stored.unwrap_or(Found { by_tier: [own.resumable; MAX_TIERS], paged: own.paged, stop });
+        let (blocks, size) = (found.blocks(), self.block_tokens());
+        let has_paged = self.resident.as_ref().is_none_or(|resident| resident.spine().is_some());
         Match {
-            n_tokens: found.blocks() * self.block_tokens(),
-            stop: if found.blocks() == range.end { Stop::Complete } else { found.stop },
-            resident_tokens: range.start * self.block_tokens(),
-            tier_tokens: found.by_tier.map(|blocks| blocks * self.block_tokens()),
+            n_tokens: blocks * size,
+            stop: match found.stop {
+                _ if blocks == most => Stop::Complete,
+                Stop::Missing if own.is_next_tainted && blocks == own.paged => Stop::Tainted,
+                stop => stop,
+            },
+            resident_tokens: if has_paged { own.paged.min(blocks) } else { own.resumable } * size,
+            paged_tokens: found.paged * size,
+            tier_tokens: found.by_tier.map(|blocks| blocks * size),
         }
+    }
+
+    fn survey<'a>(
+        &'a self,
+        (sequence, wanted, control): (&'a Sequence, &'a Wanted, &'a Control),
+        Lengths { resumable, paged, .. }: Lengths,
+        most: usize,
+    ) -> Option<Survey<'a>> {
+        let store = self.store.as_ref().filter(|_| resumable < most)?;
+        Some(Survey::new((self, store, control), &sequence.content, wanted, Start { resumable, paged }, most))
     }
 
     /// Advice only: it pins nothing, refreshes nothing and reads no payload.
     pub fn find(&self, sequence: &Sequence, query: Query, control: &Control) -> Result<Match> {
-        let mut range = self.check_query(sequence, query)?;
-        if let Some(resident) = &self.resident {
-            range.start = resident.find(&sequence.content.chain, range.end)?;
+        let (range, wanted) = (self.check_query(sequence, query)?, Wanted::new(sequence, query));
+        if !self.model.is_cacheable() {
+            return Ok(Match::of(0, Stop::NotCacheable));
         }
-        let found = match self.search(sequence, control) {
-            Some(search) => search.longest(range.clone())?,
-            None => Found::new(range.start),
+        let own = match &self.resident {
+            Some(resident) => resident.find(&sequence.content, range.end, &wanted)?,
+            None => self.known(range.start),
         };
-        Ok(self.in_tokens(range, &found))
+        let stored =
+            self.survey((sequence, &wanted, control), own, range.end).map(|mut survey| survey.longest());
+        Ok(self.in_tokens(own, stored.transpose()?, range.end))
     }
 
-    /// Matches, and pins what it found: the resident blocks, and one shard of the others, which it pulls
-    /// from a server if it must. If it fails, nothing is pinned.
+    /// Matches, and pins what it found in every space: the resident pages, and one shard of the others, which
+    /// it pulls from a server if it must. If it fails, nothing is pinned.
     pub fn acquire(&self, sequence: &Sequence, query: Query, control: &Control) -> Result<(Match, Lease)> {
-        let mut range = self.check_query(sequence, query)?;
-        let hold = self.resident.as_ref().map(|resident| resident.lease(&sequence.content, range.end));
-        let hold = hold.transpose()?.inspect(|hold| range.start = hold.blocks);
-        let (found, pins) = match self.search(sequence, control) {
-            Some(search) => {
-                search.pin(range.clone(), Address { shard: query.shard, ..Address::default() })?
+        let (range, wanted) = (self.check_query(sequence, query)?, Wanted::new(sequence, query));
+        let mut lease = Lease::new(sequence);
+        if !self.model.is_cacheable() {
+            return Ok((Match::of(0, Stop::NotCacheable), lease));
+        }
+        let (resident, has_store) = (self.resident.as_ref(), self.store.is_some());
+        let leased =
+            resident.map(|it| it.lease(&sequence.content, (range.end, &wanted), &self.budget, has_store));
+        let mut leased = leased.transpose()?;
+        let own = leased.as_ref().map_or_else(|| self.known(range.start), |leased| leased.lengths);
+        let stored = self.survey((sequence, &wanted, control), own, range.end).map(|mut survey| survey.pin());
+        let (stored, parts) = stored.transpose()?.unzip();
+        let (found, parts) = (self.in_tokens(own, stored, range.end), parts.unwrap_or_default());
+        if let (Some(resident), Some(leased)) = (resident, leased.as_mut().filter(|_| !parts.is_empty())) {
+            resident.lease_further(leased, found.n_tokens / self.block_tokens(), &self.budget)?;
+        }
+        self.charge(&mut lease, &parts, leased.as_ref().map_or(0, |leased| leased.new_bytes))?;
+        let (hold, inherited) = leased.map(|leased| (leased.hold, leased.provenance)).unzip();
+        let provenance = match wanted.exact {
+            Some(Exact { mut plan, .. }) => {
+                plan.trim(found.n_tokens);
+                plan
             }
-            None => (Found::new(range.start), Vec::new()),
+            None => self.seed(
+                inherited.unwrap_or_else(|| sequence.provenance_at(found.resident_tokens)),
+                &parts,
+                &found,
+            ),
         };
-        Ok((self.in_tokens(range, &found), Lease::new(sequence, hold, pins)))
+        if self.model.is_hybrid() || provenance.tainted_from().is_some() {
+            sequence.progress.lock().note_acquire(&found, &provenance);
+        }
+        lease.fill(found.n_tokens, provenance, hold, parts);
+        Ok((found, lease))
+    }
+
+    /// The provenance of a sequence that goes on from some blocks and the stored parts behind them.
+    fn seed(&self, mut provenance: Provenance, parts: &[StoredPart], found: &Match) -> Provenance {
+        let size = self.block_tokens();
+        let spine = self.model.spaces.iter().position(|space| space.kind == SpaceKind::Paged);
+        let plain = Origin::default();
+        if provenance.is_plain() && parts.iter().all(|part| part.origin == plain) {
+            return provenance;
+        }
+        // With no paged space, the first space that has parts takes its place.
+        let leading = spine.or(parts.first().map(|part| part.space as usize));
+        let (blocks, others): (Vec<_>, Vec<_>) =
+            parts.iter().partition(|part| Some(part.space as usize) == leading);
+        for part in blocks {
+            provenance.trim(part.block * size);
+            provenance.inherit(part.block * size, &part.origin);
+        }
+        for part in others {
+            if provenance.origin((part.block + 1) * size) != part.origin {
+                provenance.join(found.n_tokens, &part.origin);
+            }
+        }
+        provenance.seed(found.n_tokens);
+        provenance
+    }
+
+    /// Counts a lease's stored parts against the budget. A resident cache counts the pages that they will fill.
+    fn charge(&self, lease: &mut Lease, parts: &[StoredPart], own: u64) -> Result<()> {
+        if parts.is_empty() {
+            return Ok(());
+        }
+        let bytes = |part: &StoredPart| match &self.resident {
+            Some(resident) => resident.options.pages[part.space as usize].page_bytes,
+            None => part.pinned.source().len(),
+        };
+        let digests = lease.content.chain.digests(0);
+        let (charge, more) = self
+            .budget
+            .charge(parts.iter().map(|part| (((&digests[part.block]).into(), part.space), bytes(part))));
+        drop(digests);
+        lease.charge = Some(charge);
+        self.budget.check(self.usage()?.leased_bytes - more, more, own)
+    }
+
+    /// Looks for a medium's encoder output, and with `pins` leases it as the only part.
+    pub fn find_media(
+        &self,
+        sequence: &Sequence,
+        (address, media): (Address, &Digest),
+        pins: bool,
+        control: &Control,
+    ) -> Result<(Match, Lease)> {
+        let (label, store) = (self.media_label(sequence, address, media)?, self.store()?);
+        let (mut items, mut lease) = ([label.item()], Lease::new(sequence));
+        let result = if pins {
+            let (mut pinned, result) = store.pin(&mut items, control);
+            let origin = Origin::default();
+            let part = |pinned| StoredPart {
+                space: address.space,
+                block: 0,
+                origin,
+                pinned: std::sync::Arc::new(pinned),
+            };
+            lease.fill(0, Provenance::default(), None, Vec::from_iter(pinned.pop().flatten().map(part)));
+            result
+        } else {
+            store.locate(&mut items, false, control).1
+        };
+        let stop = match items[0].outcome {
+            Outcome::Done => Stop::Complete,
+            _ => stop_at(&items[0], &result, store.tiers() == 1)?,
+        };
+        Ok((Match::of(0, stop), lease))
     }
 }
 
@@ -240,7 +322,7 @@ mod tests {
         };
         let cache = Cache::open(None, Identity::default().add(b"weights", b"test")?, options)?;
         let (earlier, sequence) = (cache.sequence_of_ids(&[7; 20])?, cache.sequence_of_ids(&[7; 1000])?);
-        cache.publish_pages(&earlier, 0, &mut Vec::from_iter(0..20), Marks::default(), None)?;
+        cache.publish_pages(&earlier, (0, 0), &mut Vec::from_iter(0..20), Marks::default(), None)?;
         let derived = || sequence.content.chain.digests(0).len();
         assert_eq!(derived(), 0);
         assert_eq!(cache.find(&sequence, Query::default(), &cache.control(None))?.n_tokens, 40);

@@ -4,16 +4,12 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{
-    Model, SpaceStatus, Step,
-    progress::Progress,
-    resident::{Hold, PageList},
-};
+use super::{Model, SpaceStatus, Step, progress::Progress, resident::PageList};
 use crate::{
     Result,
     error::ensure,
     event::Route,
-    key::{Chain, Key, Media, Scope, Tenant},
+    key::{Chain, Key, Media, Provenance, Scope, Tenant},
 };
 
 /// All that names a sequence's blocks. Forks and operations share it until one of them changes it.
@@ -76,10 +72,16 @@ impl Sequence {
         Ok(Self { content: self.content.clone(), progress: Arc::new(Mutex::new(progress)) })
     }
 
-    /// A fork that holds no pages, for work that needs only the keys.
-    pub(crate) fn keys_only(&self) -> Self {
-        let progress = Arc::new(Mutex::new(Progress::new(&self.content.model)));
-        Self { content: self.content.clone(), progress }
+    /// The same sequence, for work that outlives a call. It keeps the tokens as they are now.
+    pub(crate) fn alias(&self) -> Self {
+        Self { content: self.content.clone(), progress: self.progress.clone() }
+    }
+
+    pub(super) fn provenance_at(&self, n_tokens: usize) -> Provenance {
+        let mut provenance =
+            if n_tokens == 0 { Provenance::default() } else { self.progress.lock().provenance.clone() };
+        provenance.trim(n_tokens);
+        provenance
     }
 
     /// Refuses while a snapshot, restore, demote or promote runs on it.
@@ -113,8 +115,10 @@ impl Sequence {
         Ok(self.progress.lock().status(&self.content, space as usize))
     }
 
-    /// The resident pages of its leading blocks, which no eviction takes while it holds them.
-    pub fn pages(&self) -> Result<PageList> {
-        self.progress.lock().hold.as_ref().map_or(Ok(PageList::new()), Hold::pages)
+    /// For each leading block that is resident, its page in a space, or `NO_PAGE`. No eviction takes them
+    /// while the sequence holds them.
+    pub fn pages(&self, space: u32) -> Result<PageList> {
+        self.content.model.space(space)?;
+        self.progress.lock().hold.as_ref().map_or(Ok(PageList::new()), |hold| hold.pages(space as usize))
     }
 }

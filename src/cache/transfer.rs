@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::{Address, Cache, Contents, Lease, Published, Sequence, put};
+use super::{Address, Cache, Contents, Lease, PartId, Published, Sequence, put};
 use crate::{
     Result,
-    error::ensure,
+    error::{ensure, error},
     memory::{EngineEvent, Mover, Pages, Prefix, Signals, Writable, await_event},
-    op::Control,
+    op::{Control, Turn},
     store::{Label, Outcome, Pinned, Store},
 };
 
@@ -34,6 +34,7 @@ pub struct Saved {
 /// Blocks to load, which stay pinned when their lease is released.
 pub struct Load {
     blocks: Vec<Arc<Pinned>>,
+    turn: Option<Arc<Turn<PartId>>>,
     /// No page is written before this has happened.
     pub after: Option<EngineEvent>,
     /// With these, the load goes layer by layer.
@@ -42,10 +43,12 @@ pub struct Load {
 
 impl Load {
     /// One of the lease's parts for each page, from `first_part` on.
-    pub fn new(lease: &Lease, first_part: usize, pages: &Pages<Writable>) -> Result<Self> {
+    pub(super) fn new(lease: &Lease, first_part: usize, pages: &Pages<Writable>) -> Result<Self> {
         let block = |index: usize| {
             let part = first_part.saturating_add(index);
             let pinned = lease.pinned(part)?;
+            let is_alike = lease.place_of(part)?.0 == lease.place_of(first_part)?.0;
+            ensure!(is_alike, Invalid, "part {part} is of another space than part {first_part}");
             let (stored, page) = (pinned.source().len(), pages.pool().page_bytes());
             ensure!(
                 stored == page,
@@ -55,7 +58,7 @@ impl Load {
             Ok(pinned.clone())
         };
         let blocks = (0..pages.numbers().len()).map(block).collect::<Result<_>>()?;
-        Ok(Self { blocks, after: None, signals: None })
+        Ok(Self { blocks, turn: None, after: None, signals: None })
     }
 }
 
@@ -89,16 +92,24 @@ pub(super) fn save_blocks<Access>(
     let first_put = missing.first().copied().unwrap_or(end);
     let skipped: Vec<_> = (first_put..end).filter(|&index| items[index].outcome == Outcome::Done).collect();
     let mut again: Vec<_> = skipped.iter().map(|&index| labels[index].item()).collect();
-    let _ = store.locate(&mut again, control);
+    let _ = store.locate(&mut again, false, control);
     let lost = skipped.into_iter().zip(again).find(|(_, item)| item.outcome != Outcome::Done);
     Saved { prefix: Prefix { blocks: lost.map_or(end, |(index, _)| index), result }, written }
 }
 
 impl Cache {
-    pub(crate) fn check_save(&self, sequence: &Sequence, save: &Save, n_pages: usize) -> Result<&Store> {
+    /// Gives a fork, which keeps the keys and the provenance as they are now, and the resident pages from
+    /// being evicted.
+    pub(crate) fn prepare_save(&self, sequence: &Sequence, save: &Save, n_pages: usize) -> Result<Sequence> {
         self.check_address(save.address)?;
-        self.check_blocks(sequence, save.first_block, n_pages)?;
-        self.store()
+        let (space, blocks) =
+            (save.address.space, self.check_blocks(sequence, save.address.space, save.first_block, n_pages)?);
+        self.store()?;
+        let mut progress = sequence.progress.lock();
+        progress.check_publish(&self.model, space as usize, &blocks)?;
+        progress.note_publish(&self.model, space as usize, blocks);
+        drop(progress);
+        sequence.fork()
     }
 
     /// Stores the pages' blocks that are missing, heads first.
@@ -110,13 +121,50 @@ impl Cache {
         control: &Control,
     ) -> Saved {
         let (Save { first_block, address, priority, after }, count) = (save, pages.numbers().len());
-        match self.check_save(sequence, &save, count) {
-            Ok(store) => {
-                let labels = self.labels(sequence, first_block..first_block + count, address, priority);
+        match self.prepare_save(sequence, &save, count).and_then(|fork| Ok((fork, self.store()?))) {
+            Ok((fork, store)) => {
+                let blocks = first_block..first_block + count;
+                let labels =
+                    self.labels((&fork.content, &fork.progress.lock().provenance), blocks, address, priority);
                 save_blocks(store, &labels, pages, after, control)
             }
             Err(error) => Saved { prefix: Prefix { blocks: 0, result: Err(error) }, written: 0 },
         }
+    }
+
+    /// One of the lease's parts for each page, from `first_part` on. A resident cache lets one request load a
+    /// missing prefix: until that has published it or has ended, the others' loads are busy.
+    pub fn prepare_load(&self, lease: &Lease, first_part: usize, pages: &Pages<Writable>) -> Result<Load> {
+        let mut load = Load::new(lease, first_part, pages)?;
+        let Some(resident) = self.resident.as_ref().filter(|_| !load.blocks.is_empty()) else {
+            return Ok(load);
+        };
+        self.check_loadable(pages)?;
+        let (space, block) = lease.place_of(first_part)?;
+        if first_part == 0
+            && let Ok(part) = lease.resident()
+        {
+            let mut loading = lease.loading.lock();
+            if loading.is_none() {
+                let busy = || {
+                    error!(
+                        Busy,
+                        "another request is loading block {block}; acquire again once it has published"
+                    )
+                };
+                let turn = self.loads.try_take((lease.content.chain.key(block), space)).ok_or_else(busy)?;
+                let is_resident = resident.spine() == Some(space as usize)
+                    && resident.has_block(&lease.content, &lease.provenance, &part.hold, block)?;
+                ensure!(
+                    !is_resident,
+                    Stale,
+                    "block {block} has become resident since the acquire; acquire again"
+                );
+                *loading = Some(Arc::new(turn));
+            }
+            load.turn.clone_from(&loading);
+        }
+        Ok(load)
     }
 
     /// Reads and verifies blocks into the pages that the load was made for. A damaged copy is dropped

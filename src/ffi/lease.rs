@@ -1,24 +1,37 @@
 //! Matches, and the leases that pin them.
 
+use std::time::Duration;
+
 use super::{
     args::{Growable, Reply, clear_handle, new_handle, request},
     cache::kvloft_cache,
+    digest::kvloft_digest,
     handle,
     object::kvloft_borrow,
     op::{Launch, kvloft_op, timeout},
     resident::unless_zero,
     sequence::kvloft_sequence,
     status::{boundary, kvloft_status},
+    view::page_numbers,
 };
 use crate::{
-    cache::{Cache, Query, Sequence, Stop},
-    error::ensure,
+    Result,
+    cache::{Accept, Address, Cache, Lease, Match, Parts, Query, Sequence, Stop},
+    error::error,
     op::{Control, Lane},
 };
 
 /// A pinned match. It is never 0 and never reused, so a stale one is a harmless `KVLOFT_ERROR_STALE`. One
 /// that lies unused for its time to live expires, which unpins its blocks and leaves them cached.
 pub type kvloft_lease = u64;
+
+/// A deterministic request: only state that has passed through no lossy encoding.
+pub const KVLOFT_ACCEPT_CLEAN: u32 = 0;
+/// Tainted state too, where no clean state goes as far. An acquire that takes some taints its sequence.
+pub const KVLOFT_ACCEPT_BEST_EFFORT: u32 = 1;
+/// Only clean state with the provenance that the sequence would get itself, if it prefilled the rest of its
+/// tokens in steps of `step_tokens`. The match ends where a step does.
+pub const KVLOFT_ACCEPT_EXACT: u32 = 2;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -29,17 +42,22 @@ pub struct kvloft_match_request {
     pub sequence: *const kvloft_sequence,
     /// The shard that an acquire pins. A block counts only when all its shards are there.
     pub shard: u32,
-    /// Must be 0.
-    pub flags: u32,
-    /// The caller has these leading tokens already, so the match goes on from there. It is for a rank, whose
-    /// leader has the resident pages.
+    /// A `KVLOFT_ACCEPT_*`.
+    pub accept: u32,
+    /// The caller has the paged spaces of these leading tokens already, so the match goes on from there. It is
+    /// for a rank, whose leader has the resident pages.
     pub known_tokens: usize,
     /// Unless 0, the match is no longer than this. A rank passes its leader's length.
     pub max_tokens: usize,
     /// The lease's time to live. The default is the cache's.
     pub ttl_ms: u32,
-    /// Must be 0.
-    pub reserved: u32,
+    /// With `media`, an encoder space.
+    pub space: u32,
+    /// For `KVLOFT_ACCEPT_EXACT`.
+    pub step_tokens: usize,
+    /// Unless NULL, it looks for this medium's encoder output in place of tokens. A hit is
+    /// `KVLOFT_STOP_COMPLETE`, and its lease has one part.
+    pub media: *const kvloft_digest,
 }
 
 // SAFETY: integers and pointers only, with no padding.
@@ -51,6 +69,12 @@ pub const KVLOFT_STOP_MISSING: u32 = 2;
 pub const KVLOFT_STOP_DEADLINE: u32 = 3;
 /// A tier of a stack could not be asked. If nothing else could serve, the call fails instead.
 pub const KVLOFT_STOP_TIER_DOWN: u32 = 4;
+/// The paged spaces go further, but another space has no state there.
+pub const KVLOFT_STOP_NO_CHECKPOINT: u32 = 5;
+/// What comes next is there, but tainted.
+pub const KVLOFT_STOP_TAINTED: u32 = 6;
+/// A space has `KVLOFT_SPACE_NOT_CACHEABLE`.
+pub const KVLOFT_STOP_NOT_CACHEABLE: u32 = 7;
 
 pub const KVLOFT_MAX_TIERS: usize = 8;
 
@@ -64,16 +88,45 @@ pub struct kvloft_match_result {
     pub n_tokens: usize,
     /// From an acquire that found something, and otherwise 0.
     pub lease: kvloft_lease,
-    /// The lease's parts in the store: the blocks after the resident ones, or its one checkpoint.
+    /// The lease's parts in the store, by space and then by block: all that is needed and not resident.
     pub n_parts: usize,
-    /// The leading tokens that are resident or known.
+    /// The leading tokens whose paged KV is resident or known.
     pub resident_tokens: usize,
-    /// For each tier, fastest first, how far those go together with that tier and the faster ones.
+    /// How far the paged spaces alone would have gone, which is where to capture next.
+    pub paged_tokens: usize,
+    /// For each tier, fastest first, how far the match goes with that tier and the faster ones.
     pub tier_tokens: [usize; KVLOFT_MAX_TIERS],
 }
 
 // SAFETY: integers only, with no padding.
 unsafe impl Growable for kvloft_match_result {}
+
+fn match_result(
+    cache: &Cache,
+    found: &Match,
+    lease: Option<Lease>,
+    ttl: Option<Duration>,
+) -> Result<kvloft_match_result> {
+    let lease = lease.filter(|lease| !lease.is_empty());
+    Ok(kvloft_match_result {
+        struct_size: 0,
+        stop: match found.stop {
+            Stop::Complete => KVLOFT_STOP_COMPLETE,
+            Stop::Missing => KVLOFT_STOP_MISSING,
+            Stop::Deadline => KVLOFT_STOP_DEADLINE,
+            Stop::TierDown => KVLOFT_STOP_TIER_DOWN,
+            Stop::NoCheckpoint => KVLOFT_STOP_NO_CHECKPOINT,
+            Stop::Tainted => KVLOFT_STOP_TAINTED,
+            Stop::NotCacheable => KVLOFT_STOP_NOT_CACHEABLE,
+        },
+        n_tokens: found.n_tokens,
+        n_parts: lease.as_ref().map_or(0, |lease| lease.parts()),
+        lease: lease.map_or(Ok(0), |lease| cache.leases().insert(lease, ttl))?,
+        resident_tokens: found.resident_tokens,
+        paged_tokens: found.paged_tokens,
+        tier_tokens: found.tier_tokens,
+    })
+}
 
 /// Safety: the header's pointer rules.
 unsafe fn search(
@@ -89,40 +142,30 @@ unsafe fn search(
         let reply = Reply::new(out_result, "out_result")?;
         let (cache, given) = (handle::shared(cache)?, self::request(request, "request")?);
         let sequence = handle::shared(given.sequence)?;
-        ensure!(
-            given.flags | given.reserved == 0,
-            Unsupported,
-            "the request sets a flag that this version lacks"
-        );
+        let accept = match given.accept {
+            KVLOFT_ACCEPT_CLEAN => Accept::Clean,
+            KVLOFT_ACCEPT_BEST_EFFORT => Accept::BestEffort,
+            KVLOFT_ACCEPT_EXACT => Accept::Exact { step_tokens: given.step_tokens },
+            other => return Err(error!(Invalid, "accept is {other}, which is no KVLOFT_ACCEPT_*")),
+        };
         let (shard, known_tokens, ttl) = (given.shard, given.known_tokens, timeout(given.ttl_ms));
-        let query = Query { shard, known_tokens, max_tokens: unless_zero(given.max_tokens) };
+        let query = Query { shard, known_tokens, max_tokens: unless_zero(given.max_tokens), accept };
+        let (address, media) =
+            (Address { space: given.space, shard }, given.media.as_ref().map(|media| media.bytes));
         let work = move |cache: &Cache, sequence: &Sequence, control: &Control| {
-            let (found, lease) = match pins {
-                true => cache.acquire(sequence, query, control).map(|(found, lease)| (found, Some(lease)))?,
-                false => (cache.find(sequence, query, control)?, None),
+            let leased = |(found, lease)| (found, Some(lease));
+            let (found, lease) = match media {
+                Some(media) => leased(cache.find_media(sequence, (address, &media), pins, control)?),
+                None if pins => leased(cache.acquire(sequence, query, control)?),
+                None => (cache.find(sequence, query, control)?, None),
             };
-            let lease = lease.filter(|lease| !lease.is_empty());
-            reply.write(kvloft_match_result {
-                struct_size: 0,
-                stop: match found.stop {
-                    Stop::Complete => KVLOFT_STOP_COMPLETE,
-                    Stop::Missing => KVLOFT_STOP_MISSING,
-                    Stop::Deadline => KVLOFT_STOP_DEADLINE,
-                    Stop::TierDown => KVLOFT_STOP_TIER_DOWN,
-                },
-                n_tokens: found.n_tokens,
-                n_parts: lease.as_ref().map_or(0, |lease| lease.parts()),
-                lease: lease.map_or(Ok(0), |lease| cache.leases().insert(lease, ttl))?,
-                resident_tokens: found.resident_tokens,
-                tier_tokens: found.tier_tokens,
-            });
-            Ok(())
+            match_result(cache, &found, lease, ttl).map(|result| reply.write(result))
         };
         if out_op.is_null() {
             return work(cache, sequence, &cache.control(timeout(given.timeout_ms)));
         }
         cache.check_query(sequence, query)?;
-        let (sequence, timeout_ms) = (sequence.keys_only(), given.timeout_ms);
+        let (sequence, timeout_ms) = (sequence.alias(), given.timeout_ms);
         Launch { runner: &**cache, lane: Lane::Read, timeout_ms, bytes_total: 0, out_op }
             .run(cache, move |cache, control| work(cache, &sequence, control))
     })
@@ -142,8 +185,8 @@ pub unsafe extern "C" fn kvloft_cache_match(
     unsafe { search(cache, request, out_result, out_op, false) }
 }
 
-/// Matches, and pins what it found under a lease. Remote blocks are pulled into the first local tier, or
-/// into the lease's own memory. If the resident blocks would pass the leases' budget, it is
+/// Matches, and pins what it found in every space under a lease. Remote blocks are pulled into the first
+/// local tier, or into memory that leases share. If that would pass the leases' budget, it is
 /// `KVLOFT_ERROR_BUSY` and nothing is pinned.
 ///
 /// Threads: any. Borrows `out_result` until it returns, or until `*out_op` has retired. End the lease with
@@ -157,6 +200,86 @@ pub unsafe extern "C" fn kvloft_cache_acquire(
 ) -> kvloft_status {
     // SAFETY: the header's pointer rules.
     unsafe { search(cache, request, out_result, out_op, true) }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct kvloft_adopt_request {
+    pub struct_size: u32,
+    /// The lease's time to live. The default is the cache's.
+    pub ttl_ms: u32,
+    /// Every space must be valid to the same length, with nothing demoted.
+    pub sequence: *const kvloft_sequence,
+    /// For a cache with resident pages: those that hold the state and are not published, and the space of
+    /// each. There may be none.
+    pub pages: *const u32,
+    pub page_spaces: *const u32,
+    pub n_pages: usize,
+}
+
+// SAFETY: integers and pointers only, with no padding.
+unsafe impl Growable for kvloft_adopt_request {}
+
+/// Leases the whole state of a sequence, such as one that was restored, with its partial last block. A
+/// sequence that begins with the same tokens and consumes the lease goes on from there, with its provenance and
+/// taint, and the pages are the engine's again. If the lease expires or is released, evictions return them.
+///
+/// Threads: any. Keeps no pointer, so the sequence may be freed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvloft_cache_adopt(
+    cache: *const kvloft_cache,
+    request: *const kvloft_adopt_request,
+    out_result: *mut kvloft_match_result,
+) -> kvloft_status {
+    // SAFETY: the header's pointer rules.
+    boundary(|| unsafe {
+        let reply = Reply::new(out_result, "out_result")?;
+        let (cache, given) = (handle::shared(cache)?, self::request(request, "request")?);
+        let spaces = page_numbers(given.page_spaces, given.n_pages, "page_spaces")?.iter().copied();
+        let pages: Vec<_> =
+            spaces.zip(page_numbers(given.pages, given.n_pages, "pages")?.iter().copied()).collect();
+        let (found, lease) = cache.adopt(handle::shared(given.sequence)?, &pages)?;
+        match_result(cache, &found, Some(lease), timeout(given.ttl_ms)).map(|result| reply.write(result))
+    })
+}
+
+/// A lease's parts in one space.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct kvloft_parts {
+    pub struct_size: u32,
+    pub n_parts: u32,
+    pub first_part: usize,
+    /// The first part's block. The others follow it.
+    pub first_block: usize,
+}
+
+// SAFETY: integers only, with no padding.
+unsafe impl Growable for kvloft_parts {}
+
+/// Says which of a lease's parts are one space's. A lease of 0 has none.
+///
+/// Threads: any. The lease stays the caller's.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvloft_lease_parts(
+    cache: *const kvloft_cache,
+    lease: kvloft_lease,
+    space: u32,
+    out_parts: *mut kvloft_parts,
+) -> kvloft_status {
+    boundary(|| {
+        // SAFETY: the header's pointer rules.
+        let (reply, cache) = unsafe { (Reply::new(out_parts, "out_parts")?, handle::shared(cache)?) };
+        let Parts { parts, first_block } =
+            if lease == 0 { Parts::default() } else { cache.leases().get(lease)?.parts_of(space)? };
+        reply.write(kvloft_parts {
+            struct_size: 0,
+            n_parts: parts.len() as u32,
+            first_part: parts.start,
+            first_block,
+        });
+        Ok(())
+    })
 }
 
 /// Verifies a part and lends it, while another thread verifies the next. `*out_borrow` is NULL if the part
@@ -208,8 +331,9 @@ pub unsafe extern "C" fn kvloft_lease_renew(
     boundary(|| unsafe { handle::shared(cache) }?.leases().renew(lease, timeout(ttl_ms)).map(drop))
 }
 
-/// Moves the lease's resident pages, fetched ones included, to a sequence that begins with the same blocks.
-/// It holds them, with no time limit, until it is trimmed or freed. A lease of 0 is no error.
+/// Says that a sequence which begins with the same tokens goes on from the lease. Every space is then valid to
+/// its length, with its provenance and taint. The sequence holds the lease's resident pages, fetched ones
+/// included, with no time limit. A lease of 0 is no error.
 ///
 /// Threads: any. Ends `lease` if it succeeds. Keeps no pointer.
 #[unsafe(no_mangle)]

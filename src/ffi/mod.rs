@@ -31,6 +31,10 @@ mod sequence;
 
 mod lease;
 
+mod publish;
+
+mod evict;
+
 mod pool;
 
 mod view;

@@ -4,11 +4,12 @@ use std::{ffi::c_void, ptr};
 
 use super::{
     args::{Growable, Listing, Reply, clear_handle, request},
-    cache::{kvloft_cache, kvloft_publish_result, marks, publish_result},
+    cache::{kvloft_cache, kvloft_space},
     handle,
     lease::kvloft_lease,
     op::{Launch, kvloft_op},
     pool::kvloft_pool,
+    publish::{kvloft_publish_result, marks, publish_result},
     routing::{kvloft_bytes_fn, kvloft_prompt},
     status::{boundary, kvloft_status},
     store::{kvloft_purge_request, purge},
@@ -17,7 +18,7 @@ use super::{
 };
 use crate::{
     Result,
-    cache::{Offload, ResidentOptions},
+    cache::{Offload, PageSet, ResidentOptions},
     error::{ensure, error},
     event::{Change, encode},
     op::Lane,
@@ -55,14 +56,13 @@ pub struct kvloft_resident_options {
     pub offload: u32,
     /// What a block is charged. The default is the pool's size of a page, or 1.
     pub page_bytes: u64,
-    /// A publish displaces other blocks to stay within this. The default is all the pages.
+    /// A publish displaces other blocks to keep the first paged space within this. The default is all its
+    /// pages.
     pub max_bytes: u64,
-    /// What leases may pin together. The default is half of `max_bytes`, or one lease of any size.
-    pub max_leased_bytes: u64,
     /// A `KVLOFT_POLICY_*`.
     pub policy: u32,
-    /// Must be 0.
-    pub reserved: u32,
+    /// How many variants of the same tokens are kept, up to 16. The default is 2.
+    pub max_variants: u32,
 }
 
 // SAFETY: integers and pointers only, with no padding.
@@ -73,19 +73,41 @@ pub(super) fn unless_zero<T: Default + PartialEq>(value: T) -> Option<T> {
 }
 
 /// Safety: the header's pointer rules.
-pub(super) unsafe fn resident_options(from: *const kvloft_resident_options) -> Result<ResidentOptions> {
+unsafe fn page_set(pool: *const kvloft_pool, n_pages: u32, page_bytes: u64) -> Result<PageSet> {
+    let base = match pool.is_null() {
+        true => PageSet::new(0, 1),
+        // SAFETY: by this function's contract.
+        false => PageSet::of_pool(unsafe { handle::shared(pool) }?.pool.clone()),
+    };
+    Ok(PageSet {
+        n_pages: unless_zero(n_pages).unwrap_or(base.n_pages),
+        page_bytes: unless_zero(page_bytes).unwrap_or(base.page_bytes),
+        ..base
+    })
+}
+
+/// Safety: the header's pointer rules.
+pub(super) unsafe fn resident_options(
+    from: *const kvloft_resident_options,
+    spaces: &[kvloft_space],
+) -> Result<ResidentOptions> {
     // SAFETY: by this function's contract.
     let given = unsafe { request(from, "resident") }?;
-    let is_known = given.flags <= KVLOFT_RESIDENT_EVENTS && given.reserved == 0;
-    ensure!(is_known, Unsupported, "resident sets a flag that this version lacks");
-    let base = match given.pool.is_null() {
-        true => ResidentOptions::new(0),
-        // SAFETY: by this function's contract.
-        false => ResidentOptions::of_pool(unsafe { handle::shared(given.pool) }?.pool.clone()),
-    };
+    ensure!(
+        given.flags <= KVLOFT_RESIDENT_EVENTS,
+        Unsupported,
+        "resident sets a flag that this version lacks"
+    );
+    // SAFETY: by this function's contract.
+    let pages = spaces.iter().map(|&kvloft_space { pool, n_pages, page_bytes, .. }| unsafe {
+        match (pool.is_null(), n_pages, page_bytes) {
+            (true, 0, 0) => page_set(given.pool, given.n_pages, given.page_bytes),
+            _ => page_set(pool, n_pages, page_bytes),
+        }
+    });
+    let base = ResidentOptions::of(pages.collect::<Result<_>>()?);
     Ok(ResidentOptions {
-        n_pages: unless_zero(given.n_pages).unwrap_or(base.n_pages),
-        page_bytes: unless_zero(given.page_bytes).unwrap_or(base.page_bytes),
+        max_variants: unless_zero(given.max_variants).unwrap_or(base.max_variants),
         offload: match given.offload {
             KVLOFT_OFFLOAD_NONE => Offload::None,
             KVLOFT_OFFLOAD_WRITE_THROUGH => Offload::WriteThrough,
@@ -93,7 +115,6 @@ pub(super) unsafe fn resident_options(from: *const kvloft_resident_options) -> R
             other => return Err(error!(Invalid, "offload is {other}, which is no KVLOFT_OFFLOAD_*")),
         },
         max_bytes: unless_zero(given.max_bytes),
-        max_leased_bytes: unless_zero(given.max_leased_bytes),
         policy: match given.policy {
             KVLOFT_POLICY_ADAPTIVE => Policy::Adaptive,
             KVLOFT_POLICY_LRU => Policy::Lru,
@@ -110,7 +131,7 @@ pub struct kvloft_fetch_request {
     pub struct_size: u32,
     pub timeout_ms: u32,
     pub lease: kvloft_lease,
-    /// Free pages of the cache's pool. `pages[i]` is offered for the lease's part `i`.
+    /// Free pages of the space's pool, one for each of the lease's leading parts in that space.
     pub pages: *const u32,
     pub n_pages: usize,
     /// Room for `n_pages`: gets the pages that the engine must free, as for a publish.
@@ -118,8 +139,8 @@ pub struct kvloft_fetch_request {
     /// As for a publish.
     pub classes: u64,
     pub priority: i32,
-    /// Must be 0.
-    pub flags: u32,
+    /// Fetch the first paged space before the others.
+    pub space: u32,
     /// As for a load.
     pub after_event: *mut c_void,
 }
@@ -128,7 +149,7 @@ pub struct kvloft_fetch_request {
 unsafe impl Growable for kvloft_fetch_request {}
 
 /// Loads a lease's parts into pages, verifies and publishes them, and adds them to the lease. A block that
-/// another fetch is loading is waited for and not loaded again: it comes out as a duplicate. The result is
+/// another request is loading is waited for and not loaded again: it comes out as a duplicate. The result is
 /// filled in whatever the status, and pages that were not loaded count as refused.
 ///
 /// Threads: any. Holds the pages for writing, and borrows `out_freed`, `out_result` and the event, until it
@@ -146,10 +167,9 @@ pub unsafe extern "C" fn kvloft_cache_fetch(
         let mut reply = Reply::new(out_result, "out_result")?;
         let (cache, given) = (handle::shared(cache)?, self::request(request, "request")?);
         reply.draft(kvloft_publish_result { n_refused: given.n_pages, ..std::mem::zeroed() });
-        ensure!(given.flags == 0, Unsupported, "the request sets a flag that this version lacks");
         let (lease, marks) = (cache.leases().get(given.lease)?, marks(given.classes, given.priority)?);
         let pages = page_numbers(given.pages, given.n_pages, "pages")?;
-        let fetch = cache.prepare_fetch(lease, pages, marks, event(given.after_event))?;
+        let fetch = cache.prepare_fetch(lease, (given.space, pages), marks, event(given.after_event))?;
         let (count, out_freed) = (given.n_pages, Listing::new(given.out_freed, given.n_pages, "out_freed")?);
         let (timeout_ms, bytes_total) = (given.timeout_ms, fetch.bytes());
         Launch { runner: &**cache, lane: Lane::Read, timeout_ms, bytes_total, out_op }.run(
@@ -182,7 +202,7 @@ pub unsafe extern "C" fn kvloft_cache_purge(
     })
 }
 
-/// A block that several sequences or leases share counts once.
+/// Over all spaces. A page that several sequences or leases share counts once.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct kvloft_cache_usage {
@@ -193,9 +213,9 @@ pub struct kvloft_cache_usage {
     pub resident_bytes: u64,
     /// Of those, what sequences and leases hold.
     pub pinned_bytes: u64,
-    /// Of those, what counts against the leases' budget.
+    /// What counts against the leases' budget: their resident pages, and their parts in the store.
     pub leased_bytes: u64,
-    /// Of the resident bytes, what a purge took and no eviction has yet returned.
+    /// Of the resident bytes, what no match finds any more, and no eviction has yet returned.
     pub purged_bytes: u64,
 }
 
@@ -213,7 +233,7 @@ pub unsafe extern "C" fn kvloft_cache_stats(
     boundary(|| {
         // SAFETY: the header's pointer rules.
         let (reply, cache) = unsafe { (Reply::new(out_usage, "out_usage")?, handle::shared(cache)?) };
-        let (leases, resident) = (cache.leases().stats(), cache.resident_stats()?);
+        let (leases, resident) = (cache.leases().stats(), cache.usage()?);
         reply.write(kvloft_cache_usage {
             struct_size: 0,
             live_leases: leases.live as u32,

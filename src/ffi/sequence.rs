@@ -75,6 +75,7 @@ pub struct kvloft_key {
     pub block: [u8; 16],
 }
 
+const _: () = assert!(KVLOFT_NO_PAGE == crate::cache::NO_PAGE);
 const MAX_SCOPE_PARTS: usize = 1 << 16;
 
 /// Safety: the header's pointer rules.
@@ -307,13 +308,18 @@ pub unsafe extern "C" fn kvloft_sequence_trim(
     boundary(|| unsafe { handle::exclusive(sequence) }?.trim(n_tokens))
 }
 
-/// Lists the resident pages that hold the sequence's leading blocks. `*out_count` is their number, and the
+/// In a list of pages, a block that has none.
+pub const KVLOFT_NO_PAGE: u32 = 0xffff_ffff;
+
+/// Lists a space's resident pages for the sequence's leading blocks. A window has them only for its last
+/// blocks, and a checkpoint is the page of the block that it ends. `*out_count` is the number of blocks, and the
 /// first `capacity` are written. They are the cache's: read them, and neither write nor free them.
 ///
 /// Threads: any, several at once. Keeps no pointer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_sequence_pages(
     sequence: *const kvloft_sequence,
+    space: u32,
     out_pages: *mut u32,
     capacity: usize,
     out_count: *mut usize,
@@ -321,7 +327,7 @@ pub unsafe extern "C" fn kvloft_sequence_pages(
     // SAFETY: the header's pointer rules.
     boundary(|| unsafe {
         let out_count = output(out_count, "out_count")?.write(0);
-        let pages = handle::shared(sequence)?.pages()?;
+        let pages = handle::shared(sequence)?.pages(space)?;
         *out_count = Listing::new(out_pages, capacity, "out_pages")?.fill(pages.iter().copied());
         Ok(())
     })

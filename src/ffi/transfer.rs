@@ -4,7 +4,7 @@ use std::{ffi::c_void, sync::Arc, time::Duration};
 
 use super::{
     args::{Growable, Reply, clear_handle, output, request},
-    cache::{address, kvloft_cache},
+    cache::kvloft_cache,
     handle::{self, Handle},
     item::priority,
     lease::kvloft_lease,
@@ -15,7 +15,7 @@ use super::{
     view::page_numbers,
 };
 use crate::{
-    cache::{Load, Save, Saved},
+    cache::{Address, Save, Saved},
     error::ensure,
     memory::{EngineEvent, EngineStream, Layers, await_event},
     op::Lane,
@@ -41,8 +41,8 @@ pub struct kvloft_save_request {
     pub space: u32,
     /// The tensor-parallel rank. MLA ranks hold the same bytes, so they open the cache with one shard.
     pub shard: u32,
-    /// A `KVLOFT_VARIANT_*`.
-    pub variant: u32,
+    /// Must be 0.
+    pub flags: u32,
     /// -128 to 127. Lower priorities are evicted first.
     pub priority: i32,
     /// A `CUevent` or `cudaEvent_t` that was recorded after the last write to the pages, or NULL if that
@@ -85,16 +85,16 @@ pub unsafe extern "C" fn kvloft_cache_save(
         let reply = Reply::new(out_result, "out_result")?;
         let (cache, given) = (handle::shared(cache)?, self::request(request, "request")?);
         let (pool, sequence) = (&handle::shared(given.pool)?.pool, handle::shared(given.sequence)?);
+        ensure!(given.flags == 0, Unsupported, "the request sets a flag that this version lacks");
         let save = Save {
             first_block: given.first_block,
-            address: address(given.space, given.shard, given.variant)?,
+            address: Address { space: given.space, shard: given.shard },
             priority: priority(given.priority)?,
             after: event(given.after_event),
         };
         let numbers = page_numbers(given.pages, given.n_pages, "pages")?;
-        let store = cache.check_save(sequence, &save, numbers.len())?;
-        // The fork keeps the keys as they are now, and the resident pages from being evicted.
-        let (sequence, pages) = (sequence.fork()?, pool.read(numbers)?);
+        let (store, pages) = (cache.store()?, pool.read(numbers)?);
+        let sequence = cache.prepare_save(sequence, &save, numbers.len())?;
         let launch = Launch {
             runner: store,
             lane: Lane::Write,
@@ -133,7 +133,7 @@ pub struct kvloft_load_request {
     pub pages: *const u32,
     pub n_pages: usize,
     pub lease: kvloft_lease,
-    /// Skips the blocks that the engine has already.
+    /// Skips the blocks that the engine has already, and the spaces before the pool's.
     pub first_part: usize,
     /// As for a save: an event after the engine's last use of the pages, or NULL if that has finished.
     pub after_event: *mut c_void,
@@ -145,6 +145,10 @@ unsafe impl Growable for kvloft_load_request {}
 /// Reads and verifies blocks into pages. Any failure is a shorter prefix: only the first `n_good` pages may
 /// be used, and the others hold unspecified bytes. A damaged copy is dropped, and is no error. A page that
 /// anything holds is `KVLOFT_ERROR_BUSY`. With `out_layers`, which may be NULL, it goes layer by layer.
+///
+/// A cache with resident pages lets one request load a missing prefix. Until that request has published it
+/// or has ended, another's load is `KVLOFT_ERROR_BUSY`, and after the publish `KVLOFT_ERROR_STALE`: acquire
+/// again, and the blocks are resident.
 ///
 /// Threads: any. Holds the pages for writing, and borrows `out_result` and the event, until it returns or
 /// until `*out_op` has retired. The lease may be released at once. End `*out_layers` with
@@ -165,8 +169,7 @@ pub unsafe extern "C" fn kvloft_cache_load(
         let (cache, given) = (handle::shared(cache)?, self::request(request, "request")?);
         let (pool, lease) = (&handle::shared(given.pool)?.pool, cache.leases().get(given.lease)?);
         let mut pages = pool.write(page_numbers(given.pages, given.n_pages, "pages")?)?;
-        cache.check_loadable(&pages)?;
-        let mut load = Load::new(&lease, given.first_part, &pages)?;
+        let mut load = cache.prepare_load(&lease, given.first_part, &pages)?;
         let (layers, signals) = (!out_layers.is_null()).then(|| Layers::new(pool)).unzip();
         (load.after, load.signals) = (event(given.after_event), signals);
         let (store, bytes_total) = (cache.store()?, pages.bytes());

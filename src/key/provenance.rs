@@ -26,8 +26,8 @@ pub struct Origin {
 
 impl Origin {
     /// From an object's name and metadata.
-    pub fn stored(variant: Variant, metadata: &[u8]) -> Self {
-        Self { steps: metadata.try_into().unwrap_or(UNSTATED), is_tainted: variant == Variant::Tainted }
+    pub fn stored(metadata: &[u8], is_tainted: bool) -> Self {
+        Self { steps: metadata.try_into().unwrap_or(UNSTATED), is_tainted }
     }
 
     pub fn variant(&self) -> Variant {

@@ -1,6 +1,7 @@
 //! Work in flight: its deadline, cancellation, progress and result.
 
 mod queue;
+mod turns;
 mod workers;
 
 use std::{
@@ -13,6 +14,7 @@ use std::{
 
 pub use queue::{Lane, Limits, Operation, Progress, Until};
 pub(crate) use queue::{Loan, Queue};
+pub(crate) use turns::{Turn, Turns};
 pub(crate) use workers::{Pending, Workers};
 
 use crate::{Result, error::ensure};

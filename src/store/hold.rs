@@ -1,8 +1,10 @@
 //! Holds objects in place, wherever they lie: pinned in a directory, or pulled from a server.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
+use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
+use xxhash_rust::xxh3::xxh3_128;
 
 use super::{
     Item, Metadata, Outcome,
@@ -11,7 +13,12 @@ use super::{
     stack::{Refs, Stack, patience},
     tier::{Items, chunks},
 };
-use crate::{Result, memory::Source, op::Control, sys::map::Buffer};
+use crate::{
+    Result,
+    memory::Source,
+    op::{Control, Turns},
+    sys::map::Buffer,
+};
 
 /// A chain is pulled this much at a time, so that a deadline finds a prefix complete.
 const PULL_BYTES: u64 = 16 << 20;
@@ -22,6 +29,41 @@ pub struct Private {
     bytes: Buffer,
     metadata: Metadata,
     checksum: Option<u64>,
+}
+
+/// What lets requests for the same objects share one pull. Names are known by their hashes.
+pub struct Pulls {
+    /// The first names of the rounds that are being pulled.
+    turns: Arc<Turns<u128>>,
+    copies: Mutex<FxHashMap<u128, Weak<Private>>>,
+}
+
+fn id(item: &Item<'_>) -> u128 {
+    xxh3_128(item.name.as_bytes())
+}
+
+impl Pulls {
+    pub fn new() -> Self {
+        Self { turns: Turns::new(), copies: Mutex::default() }
+    }
+
+    /// A copy that someone still holds, if it is the object that the server has just described.
+    fn copy_of(&self, item: &Item<'_>) -> Option<Arc<Private>> {
+        let copy = self.copies.lock().get(&id(item))?.upgrade()?;
+        let is_same = (copy.bytes.len() as u64, copy.metadata, copy.checksum)
+            == (item.size, item.metadata, item.checksum);
+        (is_same && item.checksum.is_some()).then_some(copy)
+    }
+
+    fn offer(&self, item: &Item<'_>, copy: &Arc<Private>) {
+        let mut copies = self.copies.lock();
+        if copies.len() == copies.capacity() {
+            copies.retain(|_, copy| copy.strong_count() > 0);
+            let live = copies.len();
+            copies.reserve(live);
+        }
+        copies.insert(id(item), Arc::downgrade(copy));
+    }
 }
 
 pub enum Held {
@@ -144,6 +186,19 @@ impl Stack {
             home.filter(|&(index, _)| index > source).map(|(index, _)| self.levels[index].copying.try_read());
         home.take_if(|_| matches!(copying, Some(None)));
         for round in chunks(&mut there, PULL_ITEMS, PULL_BYTES, |item| item.size) {
+            let _turn = self.pulls.turns.take(id(round[0]), control)?;
+            let mut round: Refs<'_, '_> = round.iter_mut().map(|item| &mut **item).collect();
+            round.retain(|item| {
+                let faster = home.filter(|&(level, _)| level < source);
+                let pinned =
+                    faster.and_then(|(level, local)| Some(Held::Local { level, pinned: local.pin(item)? }));
+                let held = pinned.or_else(|| self.pulls.copy_of(item).map(Held::Private));
+                item.outcome = if held.is_some() { Outcome::Done } else { Outcome::Failed };
+                held.map(|held| keep(item, held)).is_none()
+            });
+            if round.is_empty() {
+                continue;
+            }
             let mut landings = round.iter().map(|item| land(item, &mut home)).collect::<Result<Vec<_>>>()?;
             let reads = round.iter().zip(&mut landings).map(|(item, landing)| match landing {
                 Landing::Reserved { room, .. } => Item::with_bytes(item.name, room.bytes_mut()),
@@ -166,8 +221,10 @@ impl Stack {
             {
                 match landing {
                     Landing::Private(bytes) => {
-                        let copy = Private { bytes, metadata: item.metadata, checksum: item.checksum };
-                        keep(item, Held::Private(Arc::new(copy)));
+                        let copy =
+                            Arc::new(Private { bytes, metadata: item.metadata, checksum: item.checksum });
+                        self.pulls.offer(item, &copy);
+                        keep(item, Held::Private(copy));
                     }
                     Landing::Reserved { room, level, local } => {
                         item.outcome = Outcome::Failed;

@@ -181,6 +181,11 @@ impl Store {
         self.0.stack.levels.iter().try_fold(0, |most, level| Some(level.local.as_ref()?.capacity().max(most)))
     }
 
+    /// The size of the directory that pins and pulls take their room in.
+    pub(crate) fn first_capacity(&self) -> Option<u64> {
+        self.0.stack.levels.iter().find_map(|level| Some(level.local.as_ref()?.capacity()))
+    }
+
     /// Runs a batch on this thread. It is an error only if some item's outcome is `Failed`.
     pub fn run(&self, batch: Batch, items: &mut [Item<'_>], control: &Control) -> Result<()> {
         batch.check(items)?;
@@ -192,11 +197,19 @@ impl Store {
         }
     }
 
-    /// As a batch of `Exists`, for a caller that needs only the outcomes, and the tier that has each item.
-    pub(crate) fn locate(&self, items: &mut [Item<'_>], control: &Control) -> (Vec<usize>, Result<()>) {
+    /// As a batch of `Exists`, but it gives the tier that has each item, and metadata only if asked to.
+    pub(crate) fn locate(
+        &self,
+        items: &mut [Item<'_>],
+        describes: bool,
+        control: &Control,
+    ) -> (Vec<usize>, Result<()>) {
         let (mut tiers, mut open) = (vec![0; items.len()], Vec::from_iter(0..items.len()));
         let result = self.0.stack.fall_through(items, |tier, level, items| {
-            let result = level.run(items, |tier, items| tier.contains(items, control));
+            let result = level.run(items, |tier, items| match describes {
+                true => tier.exists(items, control),
+                false => tier.contains(items, control),
+            });
             open.iter().for_each(|&index| tiers[index] = tier);
             let mut asked = items.iter();
             open.retain(|_| asked.next().is_some_and(|item| !item.outcome.settles()));

@@ -36,9 +36,11 @@ impl Pinned {
         Ok(None)
     }
 
-    /// The fastest copy that is left, once this one has been dropped as damaged.
+    /// The fastest copy that is left, once this one has been dropped as damaged. The caller has acted on the
+    /// metadata, so a copy with other metadata is none.
     pub fn next_copy(&self, control: &Control) -> Option<Self> {
-        self.store.pin(&mut [self.label.item()], control).0.pop().flatten()
+        let copy = self.store.pin(&mut [self.label.item()], control).0.pop().flatten();
+        copy.filter(|copy| copy.label.metadata == self.label.metadata)
     }
 
     fn open_this_copy(&self, control: &Control) -> Result<Option<Borrow>> {

@@ -37,6 +37,7 @@ pub struct Stack {
     pub levels: Vec<Arc<Level>>,
     pub copier: Arc<Copier>,
     pub timeout: Duration,
+    pub pulls: super::hold::Pulls,
     /// Rises as each purge, reject or eviction ends. What was read before then is not promoted.
     removals: AtomicU64,
 }
@@ -61,8 +62,13 @@ impl Outcome {
 impl Stack {
     pub fn connect(urls: &[TierUrl], options: &StoreOptions) -> Result<Arc<Self>> {
         let copier = Arc::new(Copier::new(options.copy_threads));
-        let mut stack =
-            Self { levels: Vec::new(), copier, timeout: options.timeout, removals: AtomicU64::new(0) };
+        let mut stack = Self {
+            levels: Vec::new(),
+            copier,
+            timeout: options.timeout,
+            pulls: super::hold::Pulls::new(),
+            removals: AtomicU64::new(0),
+        };
         let connected = urls.iter().enumerate().try_for_each(|(index, url)| {
             let level = Level::connect(url, options, &stack.copier, index + 1 == urls.len())?;
             let is_new = urls[..index].iter().all(|other| other != url);

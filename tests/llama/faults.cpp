@@ -17,9 +17,10 @@ extern "C" size_t __wrap_llama_state_seq_set_data(llama_context *ctx, const uint
 
 // The cache that an engine has, opened as the adapter opens it.
 static kvloft::Cache cache_of(const Engine &engine, const Setup &setup) {
-    const uint32_t kind = setup.context.kv_unified ? KVLOFT_SPACE_BLOCKS : KVLOFT_SPACE_CHECKPOINTS;
-    return kvloft::Cache::open(kvloft::llama::detail::identity_of(engine.store, engine.ctx, setup.origin()),
-                               kvloft::CacheOptions().store(engine.store).block_tokens(block).space(kind));
+    const uint32_t kind = setup.context.kv_unified ? KVLOFT_SPACE_PAGED : KVLOFT_SPACE_RECURRENT;
+    return kvloft::Cache::open(
+        kvloft::llama::detail::identity_of(engine.store, engine.ctx, setup.origin()),
+        kvloft::CacheOptions().store(engine.store).block_tokens(block).space(kvloft::Space(kind)));
 }
 
 static Bytes stored_part(const kvloft::Cache &cache, const Prompt &tokens, size_t part) {

@@ -57,7 +57,7 @@ impl Fixture {
     ) -> Load {
         let (_, lease) =
             self.cache.acquire(sequence, Query { shard, ..Query::default() }, &control()).unwrap();
-        let mut load = Load::new(&lease, 0, pages).unwrap();
+        let mut load = self.cache.prepare_load(&lease, 0, pages).unwrap();
         load.signals = by_layers.then(|| Layers::new(pages.pool()).1);
         load
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use kvloft::{
     ErrorKind,
-    cache::{Cache, CacheOptions, Evict, Marks, Query, ResidentOptions, Sequence},
+    cache::{Cache, CacheOptions, Evict, Marks, PageSet, Query, ResidentOptions, Sequence},
     key::{Identity, Scope},
     op::Control,
 };
@@ -22,10 +22,22 @@ fn control() -> Control {
 }
 
 fn open(block_tokens: usize, resident: ResidentOptions) -> Cache {
+    open_with_budget(block_tokens, resident, None)
+}
+
+fn open_with_budget(block_tokens: usize, resident: ResidentOptions, max_leased_bytes: Option<u64>) -> Cache {
     let mut identity = Identity::default();
     identity.add(b"weights", b"test").unwrap();
-    let resident = Some(ResidentOptions { page_bytes: PAGE_BYTES, ..resident });
-    let options = CacheOptions { block_tokens: block_tokens as u32, resident, ..CacheOptions::default() };
+    let resident = Some(ResidentOptions {
+        pages: vec![PageSet::new(resident.pages[0].n_pages, PAGE_BYTES)],
+        ..resident
+    });
+    let options = CacheOptions {
+        block_tokens: block_tokens as u32,
+        resident,
+        max_leased_bytes,
+        ..CacheOptions::default()
+    };
     Cache::open(None, &identity, options).unwrap()
 }
 
@@ -54,7 +66,7 @@ fn sequence(cache: &Cache, path: &[u8]) -> Sequence {
 fn events_that_are_not_taken_hold_publishes_back() {
     let cache = open(1 << 20, ResidentOptions { events: true, ..ResidentOptions::new(1) });
     let sequence = cache.sequence(&vec![1; 1 << 20], &Scope::default()).unwrap();
-    let publish = || cache.publish_pages(&sequence.fork().unwrap(), 0, &mut [0], Marks::default(), None);
+    let publish = || cache.publish_pages(&sequence.fork().unwrap(), (0, 0), &mut [0], Marks::default(), None);
     for _ in 0..16 {
         assert_eq!(publish().unwrap().stored, 1);
         assert_eq!(cache.evict_pages(&Evict::bytes(1), None).unwrap().blocks, 1);
@@ -69,7 +81,7 @@ fn by_default_leases_pin_half_of_the_cache_or_one_prompt() {
     let cache = open(BLOCK_TOKENS, ResidentOptions::new(8));
     let paths: [&[u8]; 3] = [&[0, 0, 0, 0, 0, 0], &[1, 0], &[2, 0, 0]];
     for (path, mut pages) in paths.into_iter().zip([vec![0, 1, 2, 3, 4], vec![5], vec![6, 7]]) {
-        cache.publish_pages(&sequence(&cache, path), 0, &mut pages, Marks::default(), None).unwrap();
+        cache.publish_pages(&sequence(&cache, path), (0, 0), &mut pages, Marks::default(), None).unwrap();
     }
     let acquire = |path| cache.acquire(&sequence(&cache, path), Query::default(), &control());
     let long = acquire(paths[0]).unwrap();

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use fastrand::Rng;
 use kvloft::{
     cache::{
-        Address, Cache, Commit, Evict, EvictOutcome, Lease, Marks, Policy, Query, ResidentOptions,
-        ResidentStats, Sequence,
+        Cache, Commit, Evict, EvictOutcome, Lease, Marks, Policy, Query, ResidentOptions, ResidentStats,
+        Sequence,
     },
     event::{Change, Tier, Worker, encode},
     index::{Index, Options, Position},
@@ -16,7 +16,7 @@ use kvloft::{
     },
 };
 
-use crate::{BLOCK_TOKENS, PAGE_BYTES, Path, control, open, random_path, salt, sequence, tokens};
+use crate::{BLOCK_TOKENS, PAGE_BYTES, Path, control, open_with_budget, random_path, salt, sequence, tokens};
 
 const PAGES: u32 = 40;
 const CAPACITY: usize = 30;
@@ -102,8 +102,10 @@ impl Model {
         let marks = Marks { classes: self.rng.u64(1..4), priority: self.rng.i8(-1..2) };
         let offered = self.free.split_off(self.free.len() - count);
         let (mut pages, mut chain) = (offered.clone(), self.chain(&path[..=first + count]));
-        let placed =
-            self.cache.publish_pages(&self.running[at].sequence, first, &mut pages, marks, None).unwrap();
+        let placed = self
+            .cache
+            .publish_pages(&self.running[at].sequence, (0, first), &mut pages, marks, None)
+            .unwrap();
         if count == 0 || chain.len() < first || held.iter().any(|page| self.blocks[page].is_purged) {
             assert_eq!(placed, Default::default());
             return self.free.extend(offered);
@@ -170,7 +172,7 @@ impl Model {
         let (sequence, most) = (sequence(&self.cache, &path), self.rng.usize(..9));
         let key = (sequence.tenant(), sequence.key(path.len() - 2).unwrap());
         let request = Evict { max_pages: most, ..Evict::bytes(0) };
-        let evicted = self.cache.evict(key, Address::default(), &request, &control()).unwrap();
+        let evicted = self.cache.evict(key, &request, &control()).unwrap();
         let behind = self.blocks.iter().filter(|(_, it)| !it.is_purged && it.path.starts_with(&path));
         let behind: BTreeSet<_> = behind.map(|(&page, _)| page).collect();
         let expected = match behind.len() {
@@ -239,8 +241,8 @@ impl Model {
             leased_bytes: bytes(self.leased().len()),
             purged_bytes: bytes(self.blocks.values().filter(|it| it.is_purged).count()),
         };
-        assert_eq!(self.cache.resident_stats().unwrap(), expected);
-        assert!(self.running.iter().all(|it| it.sequence.pages().unwrap()[..] == it.held));
+        assert_eq!(self.cache.usage().unwrap(), expected);
+        assert!(self.running.iter().all(|it| it.sequence.pages(0).unwrap()[..] == it.held));
         let mut pages = Vec::from_iter(self.free.iter().chain(self.blocks.keys()).copied());
         pages.sort_unstable();
         assert!(pages.into_iter().eq(0..PAGES));
@@ -284,13 +286,12 @@ fn the_cache_and_the_indexes_that_it_feeds_agree_with_a_model() {
     for seed in 0..16 {
         let options = ResidentOptions {
             max_bytes: Some(bytes(CAPACITY)),
-            max_leased_bytes: Some(u64::MAX),
             policy: if seed % 2 == 0 { Policy::Adaptive } else { Policy::Lru },
             events: true,
             ..ResidentOptions::new(PAGES)
         };
         let mut model = Model {
-            cache: open(BLOCK_TOKENS, options),
+            cache: open_with_budget(BLOCK_TOKENS, options, Some(u64::MAX)),
             rng: Rng::with_seed(seed),
             free: (0..PAGES).collect(),
             blocks: BTreeMap::new(),

@@ -48,7 +48,7 @@ impl Engine {
     }
 
     fn check(&self, sequence: &Sequence, path: &[u8]) -> usize {
-        let (pages, contents) = (sequence.pages().unwrap(), self.contents.lock().unwrap());
+        let (pages, contents) = (sequence.pages(0).unwrap(), self.contents.lock().unwrap());
         for (block, &page) in pages.iter().enumerate() {
             assert_eq!(contents[page as usize].as_deref(), Some(&path[..block + 2]));
         }
@@ -70,7 +70,8 @@ impl Engine {
         self.evict(rng.usize(..3));
         let mut pages = self.prefill(path, hits);
         std::thread::yield_now();
-        let placed = self.cache.publish_pages(&sequence, hits, &mut pages, Marks::default(), None).unwrap();
+        let placed =
+            self.cache.publish_pages(&sequence, (0, hits), &mut pages, Marks::default(), None).unwrap();
         self.free(&placed.freed);
         self.free(&pages[placed.duplicates + placed.stored..]);
         assert_eq!(self.check(&sequence, path), hits + placed.duplicates + placed.stored);
@@ -88,7 +89,7 @@ impl Engine {
                 self.cache.purge(&selector, &control()).unwrap();
             }
             earlier.replace((fork, path)).map(|(sequence, path)| self.check(&sequence, &path));
-            let stats = self.cache.resident_stats().unwrap();
+            let stats = self.cache.usage().unwrap();
             assert!(stats.leased_bytes <= stats.pinned_bytes && stats.pinned_bytes <= stats.bytes);
             assert!(stats.bytes <= CAPACITY * PAGE_BYTES);
         }
@@ -114,12 +115,12 @@ fn no_page_is_lost_or_handed_out_twice() {
                 });
             }
         });
-        assert_eq!(engine.cache.resident_stats().unwrap().bytes, engine.used_bytes());
+        assert_eq!(engine.cache.usage().unwrap().bytes, engine.used_bytes());
     }
-    for _ in (0..20_000).take_while(|_| engine.cache.resident_stats().unwrap().pinned_bytes > 0) {
+    for _ in (0..20_000).take_while(|_| engine.cache.usage().unwrap().pinned_bytes > 0) {
         std::thread::sleep(Duration::from_millis(1));
     }
     engine.evict(PAGES as usize);
-    assert_eq!((engine.cache.resident_stats().unwrap(), engine.used_bytes()), (ResidentStats::default(), 0));
+    assert_eq!((engine.cache.usage().unwrap(), engine.used_bytes()), (ResidentStats::default(), 0));
     assert!(engine.cache.leases().stats().expired > 0);
 }

@@ -64,7 +64,7 @@ fn count_hits(trace: &Trace, size: usize, policy: Policy, progress: &ProgressBar
         lease.lend_to(&sequence)?;
         let resident = found.n_tokens / BLOCK_TOKENS;
         let mut pages = free.split_off(free.len() - (ids.len() - resident));
-        let placed = cache.publish_pages(&sequence, resident, &mut pages, Marks::default(), None)?;
+        let placed = cache.publish_pages(&sequence, (0, resident), &mut pages, Marks::default(), None)?;
         free.extend(placed.freed.iter().chain(&pages[placed.duplicates + placed.stored..]));
         hits += resident;
         progress.inc(1);

@@ -72,19 +72,35 @@ private:
     std::vector<kvloft_media> media_;
 };
 
+// One kind of state in a model. kvloft_space has the meaning and the default of each setting.
+class Space {
+public:
+    // A KVLOFT_SPACE_*.
+    explicit Space(uint32_t kind, uint32_t version = 0) noexcept { raw_.kind = kind, raw_.version = version; }
+    Space &checkpoint_interval(uint32_t tokens) { return raw_.checkpoint_interval = tokens, *this; }
+    Space &window_tokens(uint32_t tokens) { return raw_.window_tokens = tokens, *this; }
+    Space &not_cacheable() { return raw_.flags |= KVLOFT_SPACE_NOT_CACHEABLE, *this; }
+    Space &pages(uint32_t n_pages, uint64_t page_bytes = 1) {
+        return raw_.n_pages = n_pages, raw_.page_bytes = page_bytes, *this;
+    }
+    // Give it `pool.handle()`.
+    Space &pool(const kvloft_pool *pool) { return raw_.pool = pool, *this; }
+
+    const kvloft_space &raw() const noexcept { return raw_; }
+
+private:
+    kvloft_space raw_{};
+};
+
 class CacheOptions {
 public:
     CacheOptions &block_tokens(uint32_t tokens) { return raw_.block_tokens = tokens, *this; }
     CacheOptions &shards(uint32_t shards) { return raw_.shards = shards, *this; }
     CacheOptions &store(const Store &store) { return raw_.store = store.handle(), *this; }
     CacheOptions &lease_ttl(Timeout ttl) { return raw_.lease_ttl_ms = ttl.ms(), *this; }
-    // `kind` is a KVLOFT_SPACE_*.
-    CacheOptions &space(uint32_t kind, uint32_t version = 0) {
-        kvloft_space space{};
-        space.kind = kind;
-        space.version = version;
-        return spaces_.push_back(space), *this;
-    }
+    CacheOptions &max_leased_bytes(uint64_t bytes) { return raw_.max_leased_bytes = bytes, *this; }
+    // Spaces are numbered in the order of these calls.
+    CacheOptions &space(const Space &space) { return spaces_.push_back(space.raw()), *this; }
 
     // This points into the options.
     kvloft_cache_options raw() const noexcept {
@@ -123,8 +139,22 @@ public:
         check(kvloft_sequence_fork(handle(), &fork));
         return Sequence(fork);
     }
-    // The resident pages of its leading blocks.
-    std::vector<uint32_t> pages() const { return detail::listed<uint32_t>(kvloft_sequence_pages, handle()); }
+    // For each leading block that is resident, its page in the space, or KVLOFT_NO_PAGE.
+    std::vector<uint32_t> pages(uint32_t space = 0) const {
+        return detail::listed<uint32_t>(kvloft_sequence_pages, handle(), space);
+    }
+
+    void begin_step() { advance(KVLOFT_STEP_BEGIN, 0, 0); }
+    // `kind` is KVLOFT_STEP_PREFILL or _DECODE, and `flags` has KVLOFT_STEP_CAPTURED and _TAINTED.
+    void advance(uint32_t kind, size_t first_token, size_t n_tokens, uint32_t flags = 0) {
+        const kvloft_step step{sizeof step, kind, first_token, n_tokens, flags};
+        check(kvloft_sequence_advance(handle(), &step));
+    }
+    kvloft_space_state state(uint32_t space = 0) const {
+        auto state = detail::sized<kvloft_space_state>();
+        check(kvloft_sequence_state(handle(), space, &state));
+        return state;
+    }
     kvloft_sequence *handle() const noexcept { return sequence_.get(); }
 
 private:
@@ -150,6 +180,11 @@ public:
     explicit operator bool() const noexcept { return match_.lease != 0; }
     size_t tokens() const noexcept { return match_.n_tokens; }
     size_t parts() const noexcept { return match_.n_parts; }
+    kvloft_parts parts_of(uint32_t space) const {
+        auto parts = detail::sized<kvloft_parts>();
+        check(kvloft_lease_parts(cache_.get(), match_.lease, space, &parts));
+        return parts;
+    }
     const kvloft_match_result &match() const noexcept { return match_; }
 
     // False if the part is damaged: resume before it.
@@ -161,7 +196,7 @@ public:
     void reject(size_t part) const { check(kvloft_lease_reject(cache_.get(), match_.lease, part)); }
 
     void renew(Timeout ttl = {}) const { check(kvloft_lease_renew(cache_.get(), match_.lease, ttl.ms())); }
-    // Ends the lease, and the sequence holds its resident pages.
+    // Ends the lease. The sequence goes on from its state, and holds its resident pages.
     void consume(Sequence &sequence) {
         check(kvloft_lease_consume(cache_.get(), match_.lease, sequence.handle()));
         match_.lease = 0;
@@ -176,7 +211,6 @@ private:
 struct Address {
     uint32_t space = 0;
     uint32_t shard = 0;
-    uint32_t variant = KVLOFT_VARIANT_CLEAN;
 };
 
 struct PublishOptions {
@@ -192,6 +226,8 @@ struct MatchOptions {
     size_t max_tokens = 0;
     Timeout ttl;
     Timeout timeout;
+    uint32_t accept = KVLOFT_ACCEPT_CLEAN;
+    size_t step_tokens = 0;
 };
 
 class Cache {
@@ -251,8 +287,34 @@ public:
         return Reservation(publish(request).reservation);
     }
 
-    kvloft_evict_result evict(const kvloft_key &key, Address address = {}, Timeout timeout = {}) const {
-        auto request = addressed<kvloft_evict_request>(address, timeout);
+    // These keep a medium's encoder output. A lease on one has one part.
+    uint32_t publish_media(const Sequence &sequence, const Digest &media, const void *data, size_t size,
+                           const PublishOptions &options) const {
+        auto request = publish_request(sequence, 0, options);
+        request.media = &media;
+        request.data = data;
+        request.size = size;
+        return publish(request).outcome;
+    }
+    Lease acquire_media(const Sequence &sequence, uint32_t space, const Digest &media,
+                        const MatchOptions &options = {}) const {
+        return Lease(cache_, search(kvloft_cache_acquire, sequence, options, space, &media));
+    }
+
+    // Leases all of a sequence's state. `pages[i]`, of space `page_spaces[i]`, is the cache's meanwhile.
+    Lease adopt(const Sequence &sequence, Span<const uint32_t> pages = {},
+                Span<const uint32_t> page_spaces = {}, Timeout ttl = {}) const {
+        if (pages.size() != page_spaces.size()) throw Error(KVLOFT_ERROR_INVALID, "each page needs a space");
+        const kvloft_adopt_request request{sizeof request, ttl.ms(),           sequence.handle(),
+                                           pages.data(),   page_spaces.data(), pages.size()};
+        auto result = detail::sized<kvloft_match_result>();
+        check(kvloft_cache_adopt(handle(), &request, &result));
+        return Lease(cache_, result);
+    }
+
+    kvloft_evict_result evict(const kvloft_key &key, Timeout timeout = {}) const {
+        auto request = detail::sized<kvloft_evict_request>();
+        request.timeout_ms = timeout.ms();
         auto result = detail::sized<kvloft_evict_result>();
         request.key = &key;
         check(kvloft_cache_evict(handle(), &request, &result));
@@ -268,18 +330,12 @@ public:
     kvloft_cache *handle() const noexcept { return cache_.get(); }
 
 private:
-    template <class Request>
-    static Request addressed(Address address, Timeout timeout) {
-        auto request = detail::sized<Request>();
-        request.timeout_ms = timeout.ms();
-        request.space = address.space;
-        request.shard = address.shard;
-        request.variant = address.variant;
-        return request;
-    }
     static kvloft_publish_request publish_request(const Sequence &sequence, size_t block,
                                                   const PublishOptions &options) {
-        auto request = addressed<kvloft_publish_request>(options.address, options.timeout);
+        auto request = detail::sized<kvloft_publish_request>();
+        request.timeout_ms = options.timeout.ms();
+        request.space = options.address.space;
+        request.shard = options.address.shard;
         request.sequence = sequence.handle();
         request.block = block;
         request.priority = options.priority;
@@ -291,13 +347,18 @@ private:
         return result;
     }
     kvloft_match_result search(decltype(&kvloft_cache_match) call, const Sequence &sequence,
-                               const MatchOptions &options) const {
+                               const MatchOptions &options, uint32_t space = 0,
+                               const Digest *media = nullptr) const {
         auto request = detail::sized<kvloft_match_request>();
         auto result = detail::sized<kvloft_match_result>();
         request.sequence = sequence.handle();
         request.shard = options.shard;
         request.known_tokens = options.known_tokens;
         request.max_tokens = options.max_tokens;
+        request.accept = options.accept;
+        request.step_tokens = options.step_tokens;
+        request.space = space;
+        request.media = media;
         request.ttl_ms = options.ttl.ms();
         request.timeout_ms = options.timeout.ms();
         check(call(handle(), &request, &result, nullptr));

@@ -214,7 +214,6 @@ public:
         request.first_block = options.first_block;
         request.space = options.address.space;
         request.shard = options.address.shard;
-        request.variant = options.address.variant;
         request.priority = options.priority;
         Transfer transfer;
         kvloft_op *op;

@@ -12,6 +12,8 @@ namespace kvloft {
 // kvloft_resident_options has the meaning and the default of each.
 class ResidentOptions {
 public:
+    // For a model whose spaces all name their own pages.
+    ResidentOptions() = default;
     explicit ResidentOptions(const Pool &pool) { raw_.pool = pool.handle(); }
     explicit ResidentOptions(uint32_t n_pages, uint64_t page_bytes = 1) {
         raw_.n_pages = n_pages;
@@ -22,7 +24,7 @@ public:
     // A KVLOFT_POLICY_*.
     ResidentOptions &policy(uint32_t policy) { return raw_.policy = policy, *this; }
     ResidentOptions &max_bytes(uint64_t bytes) { return raw_.max_bytes = bytes, *this; }
-    ResidentOptions &max_leased_bytes(uint64_t bytes) { return raw_.max_leased_bytes = bytes, *this; }
+    ResidentOptions &max_variants(uint32_t count) { return raw_.max_variants = count, *this; }
     ResidentOptions &events() { return raw_.flags |= KVLOFT_RESIDENT_EVENTS, *this; }
 
     const kvloft_resident_options &raw() const noexcept { return raw_; }
@@ -35,6 +37,7 @@ struct PlaceOptions {
     uint64_t classes = 1;
     int32_t priority = 0;
     Timeout timeout;
+    uint32_t space = 0;
 };
 
 struct FetchOptions : PlaceOptions {
@@ -49,6 +52,7 @@ struct EvictOptions {
     uint64_t protected_bytes = 0;
     uint32_t flags = 0;
     Timeout timeout;
+    uint32_t space = 0;
 };
 
 struct Placed : kvloft_publish_result {
@@ -167,6 +171,7 @@ private:
     static Request placing(Pages pages, const PlaceOptions &options, Placed &placed) noexcept {
         auto request = detail::sized<Request>();
         request.timeout_ms = options.timeout.ms();
+        request.space = options.space;
         request.pages = pages.data();
         request.n_pages = pages.size();
         request.classes = options.classes;
@@ -179,6 +184,7 @@ private:
         Evicted evicted{detail::sized<kvloft_evict_result>(), std::vector<uint32_t>(max_pages)};
         auto request = detail::sized<kvloft_evict_request>();
         request.timeout_ms = options.timeout.ms();
+        request.space = options.space;
         request.key = key;
         request.flags = options.flags;
         request.target_bytes = target_bytes;

@@ -146,10 +146,11 @@ private:
     detail::Transfer open(const Store &store, const Origin &origin, const Options &options) const {
         const uint32_t n_ubatch = llama_n_ubatch(ctx_);
         const uint32_t block = options.block_tokens ? options.block_tokens : (255 / n_ubatch + 1) * n_ubatch;
-        const uint32_t kind = memory_.is_unified() ? KVLOFT_SPACE_BLOCKS : KVLOFT_SPACE_CHECKPOINTS;
+        const uint32_t kind = memory_.is_unified() ? KVLOFT_SPACE_PAGED : KVLOFT_SPACE_RECURRENT;
         Identity identity = detail::identity_of(store, ctx_, origin);
         if (options.fingerprint) identity.add("fingerprint", memory_.fingerprint());
-        auto cache = Cache::open(identity, CacheOptions().store(store).block_tokens(block).space(kind));
+        auto cache =
+            Cache::open(identity, CacheOptions().store(store).block_tokens(block).space(Space(kind)));
         return {memory_, std::move(cache), block, options.timeout};
     }
 

@@ -1,6 +1,9 @@
 //! Handing pages back: for room, by key, and after a purge.
 
-use super::{Departed, PageList, Resident, journal::Journal, plan::Choice, tree::Tree};
+use super::{
+    Departed, Offload, PageList, Resident, classes::PURGED, condemn::Verdict, journal::Journal, plan::Choice,
+    tree::Tree,
+};
 use crate::{
     Result,
     key::{BlockName, Key, Selector, Tenant, Variant},
@@ -22,7 +25,9 @@ pub enum Commit {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Evict {
-    /// Rounded up to whole blocks.
+    /// Whose pages are wanted, counted and handed back.
+    pub space: u32,
+    /// Rounded up to whole blocks, and in a hybrid model to whole entries.
     pub target_bytes: u64,
     /// Never passed.
     pub max_bytes: u64,
@@ -37,7 +42,8 @@ pub struct Evict {
 impl Evict {
     pub fn bytes(target_bytes: u64) -> Self {
         let (max_bytes, max_pages, classes) = (u64::MAX, usize::MAX, u64::MAX);
-        Self { target_bytes, max_bytes, max_pages, classes, protected_bytes: 0, commit: Commit::Always }
+        let (space, protected_bytes, commit) = Default::default();
+        Self { space, target_bytes, max_bytes, max_pages, classes, protected_bytes, commit }
     }
 }
 
@@ -63,59 +69,139 @@ pub struct Evicted {
     pub pages: PageList,
 }
 
+impl Commit {
+    fn goes_ahead(self, is_met: bool) -> bool {
+        self == Self::Always || (self == Self::IfMet && is_met)
+    }
+}
+
+/// A request in pages of its space.
+struct Order {
+    space: usize,
+    /// Of the tree's slots, or `None` for the blocks' own pages.
+    index: Option<usize>,
+    choice: Choice,
+    /// The most that can be handed back.
+    room: usize,
+}
+
 impl Resident {
-    fn most(&self, request: &Evict) -> usize {
-        request.max_pages.min((request.max_bytes / self.options.page_bytes) as usize)
-    }
-
-    /// Describes a plan, and abandons it unless it is to be carried out.
-    fn judge(&self, tree: &mut Tree, blocks: usize, target: usize, commit: Commit) -> (Evicted, bool) {
-        let goes_ahead = commit == Commit::Always || (commit == Commit::IfMet && blocks >= target);
-        if !goes_ahead {
-            tree.abandon_plan();
-        }
-        let outcome = if blocks >= target { EvictOutcome::Done } else { EvictOutcome::Short };
-        (Evicted { outcome, blocks, bytes: self.bytes(blocks), pages: PageList::new() }, goes_ahead)
-    }
-
-    pub fn evict(&self, request: &Evict) -> Result<(Evicted, Vec<Departed>)> {
-        let blocks = |bytes: u64| bytes.div_ceil(self.options.page_bytes) as usize;
+    fn order(&self, request: &Evict) -> Result<Order> {
+        let space = request.space as usize;
+        let (index, page_bytes) = (self.slots_of(space)?, self.page_set(space)?.page_bytes);
         let choice = Choice {
             classes: request.classes,
             max_priority: i8::MAX,
-            protected: blocks(request.protected_bytes),
-            target: blocks(request.target_bytes),
-            most: self.most(request),
+            protected: request.protected_bytes.div_ceil(page_bytes) as usize,
+            target: request.target_bytes.div_ceil(page_bytes) as usize,
+            most: (request.max_bytes / page_bytes) as usize,
         };
-        self.with(|tree| {
-            let planned = self.plan(tree, choice);
-            let (mut evicted, goes_ahead) = self.judge(tree, planned, choice.target, request.commit);
-            let departed = if goes_ahead { self.make_room(tree, &mut evicted.pages) } else { Vec::new() };
-            Ok((evicted, departed))
-        })
+        Ok(Order { space, index, choice, room: choice.most.min(request.max_pages) })
     }
 
-    /// The target is the block and all that follow it. Of the request, only the maxima and `commit` count.
-    pub fn evict_key(&self, key: Key, request: &Evict) -> Result<Evicted> {
+    fn evicted(&self, order: &Order, blocks: usize, is_met: bool, pages: PageList) -> Evicted {
+        let outcome = if is_met { EvictOutcome::Done } else { EvictOutcome::Short };
+        Evicted { outcome, blocks, bytes: blocks as u64 * self.options.pages[order.space].page_bytes, pages }
+    }
+
+    /// Carries out a plan, and adds the blocks that must be written back.
+    pub(super) fn make_room(&self, tree: &mut Tree, freed: &mut PageList, departed: &mut Vec<Departed>) {
+        if self.options.offload == Offload::WriteBack {
+            departed.extend(tree.departing());
+        }
+        tree.carry_out(true, freed);
+    }
+
+    pub(super) fn execute(&self, tree: &mut Tree, verdict: Verdict, departed: &mut Vec<Departed>) {
+        if self.options.offload == Offload::WriteBack {
+            departed.extend(tree.condemned(&verdict));
+        }
+        tree.execute(verdict);
+    }
+
+    /// Hands back the pages of a space that hold nothing any more.
+    fn hand_back(&self, tree: &mut Tree, order: &Order, is_busy: impl Fn(u32) -> bool, freed: &mut PageList) {
+        let purged_only = Choice { target: 0, ..order.choice };
+        if self.spine.is_none() {
+            tree.plan(Choice { most: usize::MAX, ..purged_only }, |_| false);
+            tree.carry_out(false, &mut PageList::new());
+        }
+        tree.owned_in(order.index).hand_back(order.room, &is_busy, freed);
+        if order.index.is_none() {
+            tree.plan(Choice { most: order.room - freed.len(), ..purged_only }, is_busy);
+            tree.carry_out(false, freed);
+        }
+    }
+
+    pub fn evict(&self, request: &Evict) -> Result<(Evicted, Vec<Departed>)> {
+        let (order, mut pages, mut departed) = (self.order(request)?, PageList::new(), Vec::new());
+        let Order { index, choice, room, .. } = order;
+        let mut blocks = 0;
         self.with(|tree| {
-            let Some(top) = tree.find(key).filter(|&id| !tree.node(id).is_root()) else {
+            let is_busy = self.busy(Some(order.space));
+            let loose = if index.is_none() { tree.owned.waiting(room, &is_busy) } else { 0 };
+            let rest =
+                Choice { target: choice.target.saturating_sub(loose), most: choice.most - loose, ..choice };
+            if tree.is_hybrid() {
+                let (waiting, verdict) = tree.verdict_on(rest, index, room - loose, &is_busy);
+                blocks = room.min(loose + waiting + verdict.gain);
+                if request.commit.goes_ahead(blocks >= choice.target) {
+                    self.execute(tree, verdict, &mut departed);
+                    self.hand_back(tree, &order, &is_busy, &mut pages);
+                    blocks = pages.len();
+                }
+                return Ok(());
+            }
+            blocks = loose + tree.plan(Choice { most: room - loose, ..rest }, &is_busy);
+            if request.commit.goes_ahead(blocks >= choice.target) {
+                tree.owned.hand_back(loose, &is_busy, &mut pages);
+                self.make_room(tree, &mut pages, &mut departed);
+            }
+            tree.abandon_plan();
+            Ok(())
+        })?;
+        Ok((self.evicted(&order, blocks, blocks >= choice.target, pages), departed))
+    }
+
+    /// The target is every variant of the block, and all that follow them. Of the request, only the space,
+    /// the maxima and `commit` count.
+    pub fn evict_key(&self, key: Key, request: &Evict) -> Result<Evicted> {
+        let (order, mut pages) = (self.order(request)?, PageList::new());
+        self.with(|tree| {
+            let tops: Vec<_> = tree.variants(key).filter(|&id| !tree.node(id).is_root()).collect();
+            if tops.is_empty() {
                 return Ok(Evicted::default());
-            };
-            let ids = if tree.node(top).pins == 0 { tree.subtree(top) } else { Vec::new() };
-            let is_copied = self
-                .options
-                .pool
-                .iter()
-                .any(|pool| ids.iter().map(|&id| tree.node(id).page).any(pool.held()));
-            if ids.is_empty() || is_copied {
-                return Ok(Evicted { outcome: EvictOutcome::Pinned, ..Evicted::default() });
             }
-            let planned = tree.plan_subtree(&ids, self.most(request));
-            let (mut evicted, goes_ahead) = self.judge(tree, planned, ids.len(), request.commit);
-            if goes_ahead {
-                tree.carry_out(false, &mut evicted.pages);
+            let pinned = Evicted { outcome: EvictOutcome::Pinned, ..Evicted::default() };
+            if tops.iter().any(|&top| tree.node(top).pins > 0) {
+                return Ok(pinned);
             }
-            Ok(evicted)
+            let ids: Vec<_> = tops.iter().flat_map(|&top| tree.subtree(top)).collect();
+            let is_busy = self.busy(Some(order.space));
+            let own: Vec<_> = ids.iter().filter_map(|&id| tree.page_in(id, order.index)).collect();
+            if own.iter().any(|&page| is_busy(page)) {
+                return Ok(pinned);
+            }
+            if tree.is_hybrid() {
+                // A part of it would be half of an entry.
+                let is_met = own.len() <= order.choice.most;
+                if !is_met || request.commit == Commit::Never {
+                    return Ok(self.evicted(&order, if is_met { own.len() } else { 0 }, is_met, pages));
+                }
+                for top in tops {
+                    if tree.node(top).class != PURGED {
+                        tree.bury_with_heads(top);
+                    }
+                }
+                self.hand_back(tree, &order, &is_busy, &mut pages);
+                return Ok(self.evicted(&order, pages.len(), true, pages));
+            }
+            let blocks = tree.plan_subtree(&ids, order.room);
+            if request.commit.goes_ahead(blocks == ids.len()) {
+                tree.carry_out(false, &mut pages);
+            }
+            tree.abandon_plan();
+            Ok(self.evicted(&order, blocks, blocks == ids.len(), pages))
         })
     }
 }
@@ -126,7 +212,8 @@ impl Purgeable for Resident {
         let _no_offload = control.retry(|wait| self.offloading.try_write_for(wait))?;
         let matches = selector.matcher();
         let is_meant = |tenant| {
-            let name = |fill| BlockName { tenant, identity: self.identity, key: Key([fill; 16]) };
+            let name =
+                |fill| BlockName { tenant, identity: (&self.model.identity).into(), key: Key([fill; 16]) };
             [0, 0xff].into_iter().all(|fill| matches(name(fill).group(Variant::Clean).as_name().as_bytes()))
         };
         self.with(|tree| {

@@ -1,32 +1,40 @@
-//! Finding a sequence's resident blocks, and pinning them.
+//! Pins on resident pages.
 
 use std::sync::Arc;
 
 use super::{
-    PageList, Resident,
+    NO_PAGE, PageList, Resident,
     classes::PURGED,
+    slots::Claim,
     tree::{Id, Tree},
+    variants::Found,
 };
 use crate::{
     Result,
-    cache::sequence::Content,
-    error::ensure,
-    key::{Chain, Digest, Key},
+    error::{ensure, error},
+    key::SpaceKind,
 };
 
-/// How many keys a match derives at first. It doubles them while they are all resident.
-const FIRST_KEYS: usize = 4;
-
-/// A pin on the leading blocks of a chain, until it is dropped.
+/// A pin on the leading blocks of a chain, and on some of their other spaces' pages, until it is dropped.
 pub struct Hold {
     resident: Arc<Resident>,
     /// The last block, or with none the tenant's root, which tells of a purge.
     pub(super) tail: Id,
     pub blocks: usize,
-    is_lease: bool,
+    pub(super) claims: Vec<Claim>,
+    pub(super) is_lease: bool,
 }
 
 impl Hold {
+    /// Takes over a pin on `tail`.
+    pub(super) fn new(resident: &Arc<Resident>, tail: Id, blocks: usize) -> Self {
+        Self { resident: resident.clone(), tail, blocks, claims: Vec::new(), is_lease: false }
+    }
+
+    pub(super) fn found(held: Option<&Self>) -> Found {
+        held.map_or((0, None), |held| (held.blocks, Some(held.tail)))
+    }
+
     pub(super) fn is_purged(&self, tree: &Tree) -> bool {
         tree.node(self.tail).class == PURGED
     }
@@ -40,17 +48,40 @@ impl Hold {
         Ok(())
     }
 
-    /// Another pin on the same blocks, which is no lease.
-    pub fn share(&self) -> Result<Self> {
-        self.resident.with(|tree| {
-            tree.pin(self.tail);
-            Ok(Self { resident: self.resident.clone(), is_lease: false, ..*self })
+    pub(super) fn claim(&mut self, tree: &mut Tree, claims: impl IntoIterator<Item = Claim>) {
+        let is_lease = self.is_lease;
+        self.claims.extend(claims.into_iter().inspect(|&claim| tree.pin_slot(claim, is_lease)));
+    }
+
+    /// Lets go of some of the other spaces' pages, and says whether there were any.
+    fn release(&mut self, tree: &mut Tree, goes: impl Fn(&Tree, Claim) -> bool) -> bool {
+        let (before, is_lease) = (self.claims.len(), self.is_lease);
+        self.claims.retain(|&claim| goes(tree, claim).then(|| tree.unpin_slot(claim, is_lease)).is_none());
+        self.claims.len() < before
+    }
+
+    /// Lets go of the window pages and checkpoints that a sequence has left behind at this block.
+    pub(super) fn slide(&mut self, tree: &mut Tree, block: usize) -> bool {
+        self.release(tree, |tree, claim| {
+            claim.block as usize + tree.slots[claim.index as usize].lookback() < block
         })
     }
 
-    pub fn shorten(&mut self, blocks: usize) -> Result<()> {
-        let Some(excess) = self.blocks.checked_sub(blocks) else { return Ok(()) };
+    /// Another pin on the same pages, which is no lease.
+    pub fn share(&self) -> Result<Self> {
         self.resident.with(|tree| {
+            tree.pin(self.tail);
+            let mut other = Self::new(&self.resident, self.tail, self.blocks);
+            other.claim(tree, self.claims.iter().copied());
+            Ok(other)
+        })
+    }
+
+    /// It must not be a lease's.
+    pub fn shorten(&mut self, blocks: usize) -> Result<()> {
+        let Some(excess @ 1..) = self.blocks.checked_sub(blocks) else { return Ok(()) };
+        self.resident.clone().with(|tree| {
+            self.release(tree, |_, claim| claim.block as usize >= blocks);
             let tail = tree.lineage(self.tail).nth(excess).unwrap_or(self.tail);
             tree.pin(tail);
             tree.unpin(std::mem::replace(&mut self.tail, tail));
@@ -59,32 +90,45 @@ impl Hold {
         })
     }
 
-    pub fn pages(&self) -> Result<PageList> {
-        let mut pages = PageList::from_elem(0, self.blocks);
+    /// For each block, the page that it holds in a space, or `NO_PAGE`.
+    pub fn pages(&self, space: usize) -> Result<PageList> {
+        let (index, mut pages) = (self.resident.slots_of(space)?, PageList::from_elem(NO_PAGE, self.blocks));
         self.resident.with(|tree| {
             let places = pages.iter_mut().rev().zip(tree.lineage(self.tail));
-            places.for_each(|(page, id)| *page = tree.node(id).page);
+            match index.map(|index| (index as u32, &tree.slots[index])) {
+                None => places.for_each(|(page, id)| *page = tree.node(id).page),
+                Some((_, slots)) if slots.kind == SpaceKind::Paged => {
+                    places.for_each(|(page, id)| *page = slots.get(id).page);
+                }
+                Some((index, slots)) => {
+                    drop(places);
+                    let claims = self.claims.iter().filter(|claim| claim.index == index);
+                    claims.for_each(|claim| pages[claim.block as usize] = slots.get(claim.id).page);
+                }
+            }
             Ok(())
         })?;
         Ok(pages)
     }
 
-    /// Gives a sequence a pin on these blocks, unless it holds more already.
-    pub fn lend_to(&self, chain: &Chain, held: &mut Option<Self>) -> Result<()> {
-        let Some(last) = self.blocks.checked_sub(1) else { return Ok(()) };
+    /// Gives a sequence of the same blocks a pin on these pages too.
+    pub fn lend_to(&self, held: &mut Option<Self>) -> Result<()> {
+        if self.blocks == 0 {
+            return Ok(());
+        }
         held.iter().try_for_each(|held| held.check_is_of(&self.resident))?;
-        let key = (last < chain.blocks()).then(|| chain.key(last));
         self.resident.with(|tree| {
-            let is_its = key == Some(tree.node(self.tail).key);
-            ensure!(is_its, Invalid, "the lease holds blocks that are not the sequence's");
             if let Some(held) = held {
                 let (long, short) = if held.blocks > self.blocks { (&*held, self) } else { (self, &*held) };
-                let is_one_chain =
-                    tree.lineage(long.tail).nth(long.blocks - short.blocks) == Some(short.tail);
-                ensure!(is_one_chain, Stale, "a purge came between the sequence's pages and the lease's");
+                if tree.lineage(long.tail).nth(long.blocks - short.blocks) != Some(short.tail) {
+                    let is_purged = held.is_purged(tree) || self.is_purged(tree);
+                    ensure!(!is_purged, Stale, "a purge came between the sequence's pages and the lease's");
+                    return Err(error!(Mismatch, "the sequence holds another variant of the lease's blocks"));
+                }
             }
             tree.pin(self.tail);
             self.resident.hand_over(tree, self.tail, self.blocks, held);
+            held.iter_mut().for_each(|held| held.claim(tree, self.claims.iter().copied()));
             Ok(())
         })
     }
@@ -94,6 +138,7 @@ impl Drop for Hold {
     fn drop(&mut self) {
         // A torn tree hands out no page again, so its pins do not matter.
         let _ = self.resident.with(|tree| {
+            self.claims.iter().for_each(|&claim| tree.unpin_slot(claim, self.is_lease));
             if self.is_lease {
                 tree.count_lease(self.tail, -1);
             }
@@ -104,77 +149,6 @@ impl Drop for Hold {
 }
 
 impl Resident {
-    /// Calls `then` with the number of resident blocks among the first `most`, and the last of them. Keys are
-    /// derived outside the tree's lock, and at most twice as far as the match goes.
-    #[inline]
-    fn search<T>(
-        &self,
-        chain: &Chain,
-        most: usize,
-        mut then: impl FnMut(&mut Tree, usize, Option<Id>) -> Result<T>,
-    ) -> Result<T> {
-        let mut wanted = FIRST_KEYS;
-        loop {
-            let digests = chain.digests(wanted.min(most));
-            let digests: &[Digest] = &digests[..digests.len().min(most)];
-            let step = self.with(|tree| match tree.longest(digests, 0) {
-                (blocks, _) if blocks == digests.len() && blocks < most => Ok(None),
-                (blocks, tail) => then(tree, blocks, tail).map(Some),
-            });
-            if let Some(value) = step? {
-                return Ok(value);
-            }
-            wanted = 2 * digests.len();
-        }
-    }
-
-    pub fn find(&self, chain: &Chain, most: usize) -> Result<usize> {
-        self.search(chain, most, |_, blocks, _| Ok(blocks))
-    }
-
-    /// Pins all the resident blocks among the first `most` for a lease, or none if they pass the budget.
-    pub fn lease(self: &Arc<Self>, content: &Content, most: usize) -> Result<Hold> {
-        self.search(&content.chain, most, |tree, blocks, tail| {
-            let more = tail.map_or(0, |tail| tree.unleased(tail));
-            let budget = match self.options.max_leased_bytes {
-                Some(budget) => budget,
-                None if tree.leased == 0 => u64::MAX,
-                None => self.bytes(self.capacity) / 2,
-            };
-            ensure!(
-                more == 0 || self.bytes(tree.leased + more) <= budget,
-                Busy,
-                "leases pin {} bytes, and {} more would pass their budget of {budget}",
-                self.bytes(tree.leased),
-                self.bytes(more)
-            );
-            let tail = tail.unwrap_or_else(|| tree.root(content.tenant));
-            tree.pin(tail);
-            tree.count_lease(tail, 1);
-            tree.tick(blocks);
-            tree.reuse(tail, blocks);
-            Ok(Hold { resident: self.clone(), tail, blocks, is_lease: true })
-        })
-    }
-
-    /// Lengthens a hold over the blocks that have become resident, up to `most`. Gives the first key that
-    /// is still missing.
-    pub fn catch_up(&self, chain: &Chain, most: usize, held: &mut Hold) -> Result<Option<Key>> {
-        let digests = &chain.digests(most)[..most];
-        self.with(|tree| {
-            if !held.is_purged(tree)
-                && let (blocks, Some(tail)) = tree.longest(digests, held.blocks)
-                && blocks > held.blocks
-            {
-                tree.pin(tail);
-                tree.tick(blocks - held.blocks);
-                tree.reuse(tail, blocks - std::mem::replace(&mut held.blocks, blocks));
-                tree.unpin(std::mem::replace(&mut held.tail, tail));
-            }
-            Ok(digests.get(held.blocks).map(Key::from))
-        })
-    }
-
     /// Makes a pin on `tail` the sequence's, if that is further than it holds, and else drops the pin.
     pub(super) fn hand_over(
         self: &Arc<Self>,
@@ -188,9 +162,7 @@ impl Resident {
                 held.blocks = blocks;
                 tree.unpin(std::mem::replace(&mut held.tail, tail));
             }
-            None if blocks > 0 => {
-                *held = Some(Hold { resident: self.clone(), tail, blocks, is_lease: false })
-            }
+            None if blocks > 0 => *held = Some(Hold::new(self, tail, blocks)),
             _ => tree.unpin(tail),
         }
     }

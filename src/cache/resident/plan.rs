@@ -9,11 +9,11 @@ use std::{
 use smallvec::SmallVec;
 
 use super::{
-    PageList,
+    NO_PAGE, PageList,
     classes::{Class, ClassId, PURGED},
     tree::{Id, Node, Tree, halves},
 };
-use crate::key::{Key, Tenant};
+use crate::key::{Key, Origin, Tenant};
 
 /// The lowest goes first: a rank, a block, and whether it is listed in its class.
 type Candidate = (u64, Id, bool);
@@ -36,11 +36,14 @@ pub struct Choice {
     pub most: usize,
 }
 
-/// An evicted block, as the store names it.
+/// An evicted page, as the store names it.
 pub struct Departed {
     pub tenant: Tenant,
     pub key: Key,
-    pub parent: Option<Key>,
+    pub origin: Origin,
+    pub parent: Option<(Key, Origin)>,
+    /// `None` is the first paged one.
+    pub space: Option<usize>,
     pub priority: i8,
     pub page: u32,
 }
@@ -53,23 +56,46 @@ impl Choice {
 
 impl Tree {
     #[inline]
-    fn rank(&self, node: &Node) -> u64 {
+    pub fn rank(&self, node: &Node) -> u64 {
         let priority = self.classes.0[usize::from(node.class)].marks.priority;
         if node.class == PURGED { 0 } else { self.learning.ranker().rank(node.usage(priority)).max(1) }
+    }
+
+    pub fn is_admitted(&self, choice: &Choice, id: Id) -> bool {
+        self.node(id).class != PURGED && choice.admits(&self.classes.0[usize::from(self.node(id).class)])
+    }
+
+    pub fn admitted_blocks(&self, choice: &Choice) -> usize {
+        let live = self.classes.0.iter().skip(usize::from(PURGED) + 1);
+        live.filter(|class| choice.admits(class)).map(|class| class.blocks).sum()
+    }
+
+    /// The first tail of each list that a choice takes from.
+    pub fn first_tails(
+        &self,
+        choice: &Choice,
+        with_purged: bool,
+    ) -> impl Iterator<Item = Reverse<Candidate>> {
+        let is_taken = move |&(id, class): &(ClassId, &Class)| {
+            class.blocks > 0 && if id == PURGED { with_purged } else { choice.admits(class) }
+        };
+        let lists = (0..).zip(&self.classes.0).filter(is_taken).flat_map(|(_, class)| &class.tails);
+        lists.filter_map(|tails| tails.first()).map(|&(_, id)| Reverse((self.rank(self.node(id)), id, true)))
+    }
+
+    /// The one after a listed tail.
+    pub fn next_tail(&self, id: Id) -> Option<Reverse<Candidate>> {
+        let Node { class, level, last_use, .. } = *self.node(id);
+        let tails = &self.classes.0[usize::from(class)].tails[usize::from(level)];
+        let &(_, next) = tails.range((Excluded((last_use, id)), Unbounded)).next()?;
+        Some(Reverse((self.rank(self.node(next)), next, true)))
     }
 
     /// Plans to evict the lowest ranks, and says how many. `is_busy` is asked about pages.
     pub fn plan(&mut self, choice: Choice, is_busy: impl Fn(u32) -> bool) -> usize {
         let Plan { mut victims, mut candidates } = std::mem::take(&mut self.plan);
-        let mut eligible = 0;
-        for (id, class) in self.classes.0.iter().enumerate().filter(|(_, class)| class.blocks > 0) {
-            if id as ClassId == PURGED || choice.admits(class) {
-                let firsts = class.tails.iter().filter_map(|tails| tails.first());
-                candidates.extend(firsts.map(|&(_, id)| Reverse((self.rank(self.node(id)), id, true))));
-                eligible += if id as ClassId == PURGED { 0 } else { class.blocks };
-            }
-        }
-        let mut spare = eligible.saturating_sub(choice.protected);
+        self.first_tails(&choice, true).for_each(|tail| candidates.push(tail));
+        let mut spare = self.admitted_blocks(&choice).saturating_sub(choice.protected);
         while victims.len() < choice.most
             && let Some(Reverse((_, id, is_listed))) = candidates.pop()
         {
@@ -78,9 +104,7 @@ impl Tree {
                 break;
             }
             if is_listed {
-                let tails = &self.classes.0[usize::from(class)].tails[usize::from(level)];
-                let after = tails.range((Excluded((last_use, id)), Unbounded)).next();
-                candidates.extend(after.map(|&(_, id)| Reverse((self.rank(self.node(id)), id, true))));
+                candidates.extend(self.next_tail(id));
             }
             let room = if class == PURGED {
                 choice.most
@@ -138,19 +162,42 @@ impl Tree {
         }
     }
 
+    /// A block's page among these slots, or with none its own.
+    pub fn page_in(&self, id: Id, index: Option<usize>) -> Option<u32> {
+        Some(index.map_or(self.node(id).page, |index| self.slots[index].get(id).page))
+            .filter(|&page| page != NO_PAGE)
+    }
+
+    pub fn departure(&self, tenant: Tenant, id: Id, index: Option<usize>) -> Option<Departed> {
+        let (node, slots) = (self.node(id), index.map(|index| &self.slots[index]));
+        let parent = Some(node.parent).filter(|&parent| !self.node(parent).is_root());
+        Some(Departed {
+            page: self.page_in(id, index)?,
+            tenant,
+            key: node.key,
+            origin: self.origin(id),
+            parent: parent.map(|parent| (self.node(parent).key, self.origin(parent))),
+            space: slots.map(|slots| slots.space),
+            priority: self.classes.0[usize::from(node.class)].marks.priority,
+        })
+    }
+
     /// The planned blocks that were not purged, heads first.
-    pub fn departing(&self) -> Vec<Departed> {
+    pub fn departing(&self) -> impl Iterator<Item = Departed> {
         let mut previous: Option<(Id, Tenant)> = None;
         let live = self.plan.victims.iter().rev().filter(|(id, _)| self.node(*id).class != PURGED);
-        live.map(|&(id, _)| {
-            let (node, parent) = (self.node(id), self.node(self.node(id).parent));
-            let known = previous.filter(|(above, _)| *above == node.parent).map(|(_, tenant)| tenant);
-            let tenant = previous.insert((id, known.unwrap_or_else(|| self.tenant(id)))).1;
-            let priority = self.classes.0[usize::from(node.class)].marks.priority;
-            let parent = (!parent.is_root()).then_some(parent.key);
-            Departed { tenant, key: node.key, parent, priority, page: node.page }
+        live.filter_map(move |&(id, _)| {
+            let known =
+                previous.filter(|(above, _)| *above == self.node(id).parent).map(|(_, tenant)| tenant);
+            self.departure(previous.insert((id, known.unwrap_or_else(|| self.tenant(id)))).1, id, None)
         })
-        .collect()
+    }
+
+    /// Routers know nothing of variants, so a key is removed with the last of them.
+    fn announce_removal(&mut self, key: Key) {
+        if self.journal.is_some() && (!self.has_variants || self.find(key).is_none()) {
+            self.journal.iter_mut().for_each(|journal| journal.removed(key));
+        }
     }
 
     /// Evicts what was planned. The policy learns only from evictions `for_room`.
@@ -175,27 +222,35 @@ impl Tree {
             *page = node.page;
             self.classes.get(node.class).blocks -= 1;
             self.owned.flip(node.page);
-            if node.class != PURGED {
-                self.journal.iter_mut().for_each(|journal| journal.removed(node.key));
-            }
+            let (key, was_live) = (node.key, node.class != PURGED);
             self.free(id);
+            if was_live {
+                self.announce_removal(key);
+            }
         }
         bereft.into_iter().for_each(|parent| self.settle(parent));
         victims.clear();
         self.plan.victims = victims;
     }
 
-    /// Hides a tenant's blocks, pinned or not, and says how many. Later evictions hand their pages back.
-    pub fn purge(&mut self, root: Id) -> usize {
-        let ids = self.subtree(root);
+    /// Hides a node and all behind it, pinned or not, and says how many lay behind it. Later evictions hand
+    /// their pages back.
+    pub fn purge(&mut self, top: Id) -> usize {
+        let ids = self.subtree(top);
         for &id in ids.iter().rev() {
             self.hide(id);
-            let node = &mut self.nodes[id as usize];
-            if node.is_root() {
-                node.class = PURGED;
+            if self.node(id).is_root() {
+                self.node_mut(id).class = PURGED;
                 continue;
             }
-            self.journal.iter_mut().for_each(|journal| journal.removed(node.key));
+            self.announce_removal(self.node(id).key);
+            if self.is_hybrid() {
+                self.drop_entry(id);
+                if self.node(id).pins == 0 {
+                    self.empty_paged_slots(id);
+                }
+            }
+            let node = &mut self.nodes[id as usize];
             if node.is_evictable() {
                 self.classes.unlist(id, node);
             }

@@ -10,11 +10,13 @@ use bytemuck::allocation::try_zeroed_vec;
 use super::{
     classes::{ClassId, Classes, PURGED, ROOTS},
     journal::Journal,
+    owned::Owned,
     plan::Plan,
+    slots::{Entries, Slots},
 };
 use crate::{
     Error, Result,
-    error::{ensure, error},
+    error::error,
     key::{Digest, Key, Tenant},
     policy::{Policy, Ranker, Tuner, Usage},
     sys::{self, prefetch::prefetch},
@@ -26,6 +28,11 @@ pub const NONE: Id = 0;
 /// Enough that most keys have a bucket to themselves.
 const BUCKETS_PER_BLOCK: usize = 3;
 
+pub const IS_TAINTED: u8 = 1;
+/// The tree's `steps` has a digest for it.
+pub const HAS_STEPS: u8 = 2;
+pub const HAS_ENTRY: u8 = 4;
+
 /// A block, or a tenant's root, whose key is the tenant's digest.
 #[derive(Clone, Copy, Default)]
 #[repr(align(64))]
@@ -34,9 +41,9 @@ pub struct Node {
     pub last_use: u64,
     pub page: u32,
     pub parent: Id,
-    first_child: Id,
+    pub first_child: Id,
     /// Also links the free nodes.
-    next_sibling: Id,
+    pub next_sibling: Id,
     previous_sibling: Id,
     next_in_bucket: Id,
     pub children: u32,
@@ -46,9 +53,14 @@ pub struct Node {
     pub leases: u32,
     pub class: ClassId,
     pub level: u8,
+    pub flags: u8,
 }
 
 impl Node {
+    pub fn has(&self, flag: u8) -> bool {
+        self.flags & flag != 0
+    }
+
     pub fn is_root(&self) -> bool {
         self.parent == NONE
     }
@@ -80,25 +92,6 @@ impl Learning {
     }
 }
 
-/// Which pages are the cache's.
-pub struct Owned {
-    bits: Vec<u64>,
-    n_pages: u32,
-}
-
-impl Owned {
-    pub fn check_free(&self, page: u32) -> Result<()> {
-        ensure!(page < self.n_pages, Invalid, "page {page} is outside a pool of {} pages", self.n_pages);
-        let is_free = self.bits[page as usize / 64] >> (page % 64) & 1 == 0;
-        ensure!(is_free, Invalid, "page {page} holds another resident block, or is listed twice");
-        Ok(())
-    }
-
-    pub fn flip(&mut self, page: u32) {
-        self.bits[page as usize / 64] ^= 1 << (page % 64);
-    }
-}
-
 pub struct Tree {
     pub nodes: Vec<Node>,
     first_free: Id,
@@ -108,6 +101,15 @@ pub struct Tree {
     pub classes: Classes,
     pub learning: Learning,
     pub owned: Owned,
+    pub block_tokens: usize,
+    /// By node. It stays empty until an engine reports its steps.
+    pub steps: Vec<Digest>,
+    /// Until a block has had another origin than the default, a key has one node at most.
+    pub has_variants: bool,
+    pub slots: Vec<Slots>,
+    pub entries: Entries,
+    /// The hidden root of blocks that were cut out of their trees.
+    graveyard: Id,
     pub journal: Option<Journal>,
     pub plan: Plan,
     /// The policy's time: a count of the blocks that were stored and used.
@@ -122,14 +124,13 @@ pub struct Tree {
 
 impl Tree {
     /// Takes the room for `capacity` blocks at once, so that no publish waits for the table to grow.
-    pub fn new(n_pages: u32, capacity: usize, policy: Policy, journal: Option<Journal>) -> Result<Self> {
+    pub fn new(owned: Owned, capacity: usize, policy: Policy, block_tokens: usize) -> Result<Self> {
         let no_memory = || error!(NoSpace, "there is no memory to keep track of {capacity} blocks");
         let (mut nodes, mut history) = (Vec::new(), Vec::new());
         nodes.try_reserve_exact(capacity + capacity / 64 + 64).map_err(|_| no_memory())?;
         nodes.push(Node::default());
         history.try_reserve_exact(policy.history_words(capacity)).map_err(|_| no_memory())?;
         history.resize_with(policy.history_words(capacity), AtomicU64::default);
-        let bits = try_zeroed_vec((n_pages as usize).div_ceil(64)).map_err(|()| no_memory())?;
         Ok(Self {
             nodes,
             first_free: NONE,
@@ -137,8 +138,14 @@ impl Tree {
             seed: sys::host::random().map_err(|cause| Error::io("get a random seed", cause))?,
             classes: Classes::new(),
             learning: Learning { policy, tuner: Tuner::default(), history },
-            owned: Owned { bits, n_pages },
-            journal,
+            owned,
+            block_tokens,
+            steps: Vec::new(),
+            has_variants: false,
+            slots: Vec::new(),
+            entries: Entries::default(),
+            graveyard: NONE,
+            journal: None,
             plan: Plan::default(),
             now: 0,
             blocks: 0,
@@ -159,6 +166,11 @@ impl Tree {
 
     pub fn node_mut(&mut self, id: Id) -> &mut Node {
         &mut self.nodes[id as usize]
+    }
+
+    /// Of these slots, or with none of the blocks themselves.
+    pub fn owned_in(&mut self, index: Option<usize>) -> &mut Owned {
+        index.map_or(&mut self.owned, |index| &mut self.slots[index].owned)
     }
 
     /// A node and those before it, up to and with its root.
@@ -204,8 +216,13 @@ impl Tree {
         ids.filter(|&id| self.node(id).is_root()).collect()
     }
 
+    pub fn variants(&self, key: Key) -> impl Iterator<Item = Id> {
+        self.bucket_from(self.buckets[self.bucket(key)]).filter(move |&id| self.node(id).key == key)
+    }
+
+    /// Any of the key's variants.
     pub fn find(&self, key: Key) -> Option<Id> {
-        self.bucket_from(self.buckets[self.bucket(key)]).find(|&id| self.node(id).key == key)
+        self.variants(key).next()
     }
 
     /// How many leading blocks are resident, if the first `known` are, and the last of them.
@@ -233,21 +250,59 @@ impl Tree {
         self.nodes.push(Node::default());
     }
 
+    /// Makes a node its parent's first child, and gives the sibling that it must point to.
+    #[inline(always)]
+    fn link(&mut self, id: Id, parent: Id) -> Id {
+        if parent == NONE {
+            return NONE;
+        }
+        self.node_mut(parent).children += 1;
+        let next_sibling = std::mem::replace(&mut self.node_mut(parent).first_child, id);
+        if next_sibling != NONE {
+            self.node_mut(next_sibling).previous_sibling = id;
+        }
+        next_sibling
+    }
+
+    /// Takes a node out of its parent's list, and leaves the count of children.
+    #[inline(always)]
+    fn unlink(&mut self, id: Id) {
+        let Node { parent, next_sibling, previous_sibling, .. } = *self.node(id);
+        if previous_sibling != NONE {
+            self.node_mut(previous_sibling).next_sibling = next_sibling;
+        } else if parent != NONE {
+            self.node_mut(parent).first_child = next_sibling;
+        }
+        if next_sibling != NONE {
+            self.node_mut(next_sibling).previous_sibling = previous_sibling;
+        }
+    }
+
+    /// Hides an unpinned block and all behind it, and cuts them off, so that their parent can be a tail.
+    pub fn bury(&mut self, top: Id) {
+        self.purge(top);
+        if self.graveyard == NONE {
+            self.graveyard = self.add(Key::default(), NONE, NONE, PURGED, 0);
+            self.hide(self.graveyard);
+            self.node_mut(self.graveyard).pins = 1;
+        }
+        let (above, parent) = (self.node(top).parent, self.graveyard);
+        self.unlink(top);
+        let next_sibling = self.link(top, parent);
+        *self.node_mut(top) = Node { parent, next_sibling, previous_sibling: NONE, ..*self.node(top) };
+        self.node_mut(above).children -= 1;
+        self.settle(above);
+    }
+
     /// Adds a node with no pins, which is not listed as evictable.
     #[inline(always)]
     pub fn add(&mut self, key: Key, parent: Id, page: u32, class: ClassId, level: u8) -> Id {
         if self.first_free == NONE {
             self.add_free_node();
         }
-        let (id, bucket, mut next_sibling) = (self.first_free, self.bucket(key), NONE);
+        let (id, bucket) = (self.first_free, self.bucket(key));
         self.first_free = self.node(id).next_sibling;
-        if parent != NONE {
-            self.node_mut(parent).children += 1;
-            next_sibling = std::mem::replace(&mut self.node_mut(parent).first_child, id);
-        }
-        if next_sibling != NONE {
-            self.node_mut(next_sibling).previous_sibling = id;
-        }
+        let next_sibling = self.link(id, parent);
         let (next_in_bucket, last_use) = (std::mem::replace(&mut self.buckets[bucket], id), self.now);
         *self.node_mut(id) = Node {
             key,
@@ -279,18 +334,12 @@ impl Tree {
     /// Frees a childless node that is not listed. Its parent's count of children is the caller's to lower.
     #[inline(always)]
     pub fn free(&mut self, id: Id) {
-        let Node { parent, next_sibling, previous_sibling, class, .. } = *self.node(id);
-        if class != PURGED {
+        if self.node(id).class != PURGED {
             self.hide(id);
+        } else if self.is_hybrid() {
+            self.empty_paged_slots(id);
         }
-        if previous_sibling != NONE {
-            self.node_mut(previous_sibling).next_sibling = next_sibling;
-        } else if parent != NONE {
-            self.node_mut(parent).first_child = next_sibling;
-        }
-        if next_sibling != NONE {
-            self.node_mut(next_sibling).previous_sibling = previous_sibling;
-        }
+        self.unlink(id);
         self.node_mut(id).next_sibling = std::mem::replace(&mut self.first_free, id);
         // It looks pinned, so that settling it does nothing.
         self.node_mut(id).pins = 1;
