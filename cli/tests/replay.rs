@@ -1,5 +1,7 @@
 //! `kvloft replay`, and through it the hit rates of the resident cache.
 
+#[path = "../../tests/policy/drawn.rs"]
+mod drawn;
 #[path = "../../tests/policy/traffic.rs"]
 mod traffic;
 
@@ -9,6 +11,7 @@ use std::{
     process::{Command, Output},
 };
 
+use drawn::{KINDS, Kind, drawn};
 use serde_json::{Value, json};
 use traffic::{Requests, Traffic};
 
@@ -85,7 +88,7 @@ fn the_default_gains_where_it_can_and_loses_little_elsewhere() {
     let changing =
         (0..3).flat_map(|_| [traffic.documents(1000, 100), pairs(traffic, 800)].concat()).collect();
     let kinds = [
-        ("chats", chats(traffic, 4000), 3.0),
+        ("chats", chats(traffic, 4000), 6.0),
         ("popular documents", traffic.documents(6000, 100), 10.0),
         ("popularity that moves", moving, 5.0),
         ("agents of 20 turns", traffic.sessions(250, 3.0, |turn| f64::from(turn < 20)), 0.0),
@@ -103,6 +106,52 @@ fn the_default_gains_where_it_can_and_loses_little_elsewhere() {
         assert!(gains.iter().all(|&gain| gain > -0.5), "{name}: {gains:?}");
         assert!(gains.iter().any(|&gain| gain > best_gain - 0.1), "{name}: {gains:?}");
     }
+}
+
+fn gains_over_lru(requests: &Requests, sizes: &[usize]) -> Vec<f64> {
+    let [adaptive, lru] = ["adaptive", "lru"].map(|policy| hit_percents(requests, sizes, policy));
+    adaptive.into_iter().zip(lru).map(|(adaptive, lru)| adaptive - lru).collect()
+}
+
+/// On each of these, bonuses that follow the forecast until they are seen to lose cost more than 0.5 points.
+#[test]
+fn the_default_risks_little_on_traffic_that_turns_against_it() {
+    for (kind, seed, size) in [
+        (Kind::LockStep, 4, 600),
+        (Kind::LockStep, 27, 2000),
+        (Kind::LockStep, 42, 2000),
+        (Kind::UnevenLockStep, 4, 2000),
+        (Kind::Loops, 11, 2000),
+        (Kind::Shifts, 3, 900),
+        (Kind::ScansAndPairs, 4, 3000),
+        (Kind::ScansAndPairs, 13, 4500),
+        (Kind::Mixed, 37, 1300),
+        (Kind::Waves, 11, 1300),
+        (Kind::Waves, 28, 1300),
+    ] {
+        let gain = gains_over_lru(&drawn(kind, seed), &[size])[0];
+        assert!(gain > -0.35, "{kind:?} of seed {seed} in {size} blocks: {gain}");
+    }
+}
+
+/// With `--nocapture` it prints the last table of docs/policy.md.
+#[test]
+#[ignore = "takes minutes"]
+fn the_default_stays_within_half_a_point_of_lru_on_drawn_traffic() {
+    let mut worst = 0.0f64;
+    for kind in KINDS {
+        let gains = Vec::from_iter((1000..1020).flat_map(|seed| {
+            // From 200 to 20,000 blocks, and others for each seed.
+            let size =
+                |step| (200.0 * 100f64.powf((f64::from(step) + (seed % 20) as f64 / 20.0) / 10.0)) as usize;
+            gains_over_lru(&drawn(kind, seed), &Vec::from_iter((0..10).map(size)))
+        }));
+        let [least, most] = [f64::min, f64::max].map(|pick| gains.iter().copied().fold(0.0, pick));
+        let mean = gains.iter().sum::<f64>() / gains.len() as f64;
+        println!("| {kind:?} | {least:+.2} | {mean:+.2} | {most:+.2} |");
+        worst = worst.min(least);
+    }
+    assert!(worst > -0.5);
 }
 
 #[test]

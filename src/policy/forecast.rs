@@ -43,7 +43,7 @@ impl Curves {
 pub struct Forecast {
     hits: Curves,
     room: Curves,
-    uses: f64,
+    uses: PerLevel,
 }
 
 impl Forecast {
@@ -66,7 +66,7 @@ impl Forecast {
                 room[step][level] = room[step - 1][level] + kept * width;
             }
         }
-        Self { hits: Curves(hits), room: Curves(room), uses: uses.iter().sum() }
+        Self { hits: Curves(hits), room: Curves(room), uses }
     }
 
     /// The one lifetime for all levels that takes as much room as these do.
@@ -80,12 +80,12 @@ impl Forecast {
     }
 
     /// The best lifetimes in the room that LRU takes. They never fall from one level to the next, and
-    /// only a tail's is below `shortest`.
+    /// only a tail's is below `shortest`, by half at most.
     pub fn best_lifetimes(&self, lru: f64, shortest: f64) -> PerLevel {
         let budget = self.room.total([lru; LEVELS]);
         let last = step_of(lru * REACH).min(self.room.0.len() - 1);
         let firsts = array::from_fn(|level| {
-            step_of(if level < NEW.into() { lru / REACH } else { shortest }).min(last)
+            step_of(if level < NEW.into() { (shortest / 2.0).max(lru / REACH) } else { shortest }).min(last)
         });
         let (mut cheap, mut dear) = (1e-4 / lru, 1e2 / lru);
         let (mut long, mut short) = ([age_at(last); LEVELS], firsts.map(age_at));
@@ -128,9 +128,15 @@ impl Forecast {
         lifetimes
     }
 
+    /// The share of new entries, tails or not, that are ever used again.
+    pub fn reused_share_of_new(&self) -> f64 {
+        let of_new = |counts: &PerLevel| counts[..=NEW.into()].iter().sum::<f64>();
+        self.hits.0.last().map_or(0.0, of_new) / of_new(&self.uses).max(1.0)
+    }
+
     /// The share of all uses that would hit with these lifetimes and not with LRU's.
     pub fn gain(&self, lifetimes: PerLevel, lru: f64) -> f64 {
-        (self.hits.total(lifetimes) - self.hits.total([lru; LEVELS])) / self.uses.max(1.0)
+        (self.hits.total(lifetimes) - self.hits.total([lru; LEVELS])) / self.uses.iter().sum::<f64>().max(1.0)
     }
 }
 

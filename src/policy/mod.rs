@@ -9,10 +9,16 @@
 //! used so far serves best, since it neither stands still under load nor runs on while idle.
 
 mod forecast;
+mod guard;
 mod history;
+mod shadow;
 mod tuner;
 
-use std::{fmt, str::FromStr, sync::atomic::AtomicU64};
+use std::{
+    fmt,
+    str::FromStr,
+    sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed},
+};
 
 use history::History;
 pub use tuner::Tuner;
@@ -29,6 +35,11 @@ const NEW_TAIL: u8 = 0;
 const NEW: u8 = 1;
 
 const TIME_BITS: u32 = 56;
+
+#[inline]
+fn add(sum: &AtomicI64, amount: i64) {
+    sum.store(sum.load(Relaxed).wrapping_add(amount), Relaxed);
+}
 
 /// How to choose what to evict.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -114,6 +125,7 @@ impl Ranker<'_> {
         if self.policy == Policy::Lru {
             return NEW;
         }
+        self.tuner.count_admission(now);
         if let Some(before) = History(self.history).take(key, now) {
             return self.promote(before, now, false);
         }
@@ -133,7 +145,7 @@ impl Ranker<'_> {
     fn promote(self, usage: Usage, now: u64, is_hit: bool) -> u8 {
         let age = usage.age(now);
         let level = (usage.level().max(NEW.into()) + usize::from(!self.tuner.is_late(age))).min(LEVELS - 1);
-        self.tuner.count_reuse(usage.level(), age, is_hit);
+        self.tuner.count_reuse(usage, now, is_hit);
         self.tuner.count_use(level, now);
         level as u8
     }
@@ -146,7 +158,7 @@ impl Ranker<'_> {
             return false;
         }
         History(self.history).insert(key, usage, now, self.tuner);
-        self.tuner.count_eviction(usage.level(), usage.age(now), now, entries)
+        self.tuner.count_eviction(usage, now, entries)
     }
 
     /// The lowest rank goes first, and priority comes before all else. A use never lowers a rank, but
@@ -161,8 +173,6 @@ impl Ranker<'_> {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::atomic::Ordering::Relaxed;
-
     use super::*;
 
     fn blank(words: usize) -> Vec<AtomicU64> {

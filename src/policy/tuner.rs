@@ -1,4 +1,4 @@
-//! Learns each level's bonus, and goes back to LRU when the bonuses lose hits.
+//! Learns each level's bonus, and applies it while the guard allows.
 
 use std::{
     array,
@@ -6,24 +6,23 @@ use std::{
 };
 
 use super::{
-    LEVELS,
+    LEVELS, NEW, Usage, add,
     forecast::{AGES, Forecast, PerLevel, REACH, step_of},
+    guard::Guard,
+    shadow::{Shadow, resolution},
 };
 
 /// What one use counts for, so that small counts can fade smoothly.
 const WEIGHT: u32 = 16;
 /// Counts fade over this many turnovers. A turnover is as many evictions as the cache has entries.
 const MEMORY_TURNOVERS: f64 = 16.0;
-const TUNINGS_PER_TURNOVER: usize = 4;
-const MIN_EVICTIONS_PER_TUNING: usize = 256;
+const TUNINGS_PER_TURNOVER: u64 = 4;
+const MIN_EVICTIONS_PER_TUNING: u64 = 256;
+const MIN_EVICTIONS_PER_REVIEW: u64 = 8;
 /// A smaller forecast gain in hit rate is taken for noise.
 const MIN_GAIN: f64 = 0.002;
-/// The traffic has changed when the bonuses lose one hit for this many entries, more or less at once.
-const ENTRIES_PER_LOSS: usize = 16;
-const MIN_LOSSES: usize = 64;
-/// The turnovers of LRU that follow a try that won nothing. They double with each such try in a row.
-const PAUSE_TURNOVERS: i64 = 8;
-const MAX_DOUBLINGS: i64 = 5;
+/// Reuse is rare if a smaller share of the new entries is ever used again.
+const RARE_REUSE: f64 = 0.4;
 /// An entry that stayed away for this many of LRU's lifetimes has not shown that it is worth keeping.
 const LATE_LIFETIMES: u64 = 6;
 
@@ -33,20 +32,26 @@ const LATE_LIFETIMES: u64 = 6;
 #[repr(C)]
 pub struct Tuner {
     bonuses: [AtomicU64; LEVELS],
+    /// The bonuses that the forecast asks for.
+    aims: [AtomicU64; LEVELS],
     /// The age at which LRU would evict, or 0 before the first tuning.
     lru_lifetime: AtomicU64,
     /// When the first use was counted.
     since: AtomicU64,
-    /// The evictions since the last tuning, and the sum of their ages less their bonuses.
-    evictions: AtomicI64,
+    /// Not 0 if so at the last tuning.
+    is_reuse_rare: AtomicU64,
+    evictions: AtomicU64,
+    /// That count at the last tuning, at the last reuse that the aims win over LRU, and at the next review.
+    tuned_at: AtomicU64,
+    confirmed_at: AtomicU64,
+    review_at: AtomicU64,
+    last_eviction: AtomicU64,
+    /// The sum of the evicted entries' ages less their bonuses, since the last tuning.
     eviction_ages: AtomicI64,
-    /// Hits that LRU would have missed, less misses that it would have hit.
-    lead: AtomicI64,
-    /// The same, but capped, so that old gains do not hide new losses.
-    recent_lead: AtomicI64,
-    failed_tries: AtomicI64,
-    /// How many tunings are still to give no bonuses.
-    pause: AtomicI64,
+    /// The lowest rank evicted since the last review, less the highest bonus: no entry is older.
+    oldest: AtomicU64,
+    guard: Guard,
+    shadow: Shadow,
     /// By the level that each left its entry at.
     uses: [AtomicU32; LEVELS],
     /// By age and by the level before, whether the entry was still there or only remembered.
@@ -57,14 +62,19 @@ impl Default for Tuner {
     fn default() -> Self {
         Self {
             bonuses: Default::default(),
+            aims: Default::default(),
             lru_lifetime: 0.into(),
             since: 0.into(),
+            is_reuse_rare: 0.into(),
             evictions: 0.into(),
+            tuned_at: 0.into(),
+            confirmed_at: 0.into(),
+            review_at: 0.into(),
+            last_eviction: 0.into(),
             eviction_ages: 0.into(),
-            lead: 0.into(),
-            recent_lead: 0.into(),
-            failed_tries: 0.into(),
-            pause: 0.into(),
+            oldest: 0.into(),
+            guard: Guard::default(),
+            shadow: Shadow::default(),
             uses: Default::default(),
             reuses: array::from_fn(|_| Default::default()),
         }
@@ -72,21 +82,10 @@ impl Default for Tuner {
 }
 
 #[inline]
-fn add(sum: &AtomicI64, amount: i64) -> i64 {
-    let new = sum.load(Relaxed).saturating_add(amount);
-    sum.store(new, Relaxed);
-    new
-}
-
-#[inline]
 fn count(counter: &AtomicU32) -> u32 {
     let before = counter.load(Relaxed);
     counter.store(before.saturating_add(WEIGHT), Relaxed);
     before
-}
-
-fn pause_after(failed_tries: i64) -> i64 {
-    (PAUSE_TURNOVERS * TUNINGS_PER_TURNOVER as i64) << failed_tries
 }
 
 fn read(counters: &[AtomicU32; LEVELS]) -> PerLevel {
@@ -105,7 +104,14 @@ impl Tuner {
     }
 
     #[inline]
+    pub(super) fn count_admission(&self, now: u64) {
+        self.shadow.advance(now);
+    }
+
+    #[inline]
     pub(super) fn count_use(&self, level: usize, now: u64) {
+        self.shadow.count_use(now);
+        self.guard.count_use();
         match count(&self.uses[level]) {
             0 if self.since.load(Relaxed) == 0 => self.since.store(now, Relaxed),
             0xf000_0000.. => self.fade(0.5),
@@ -114,54 +120,99 @@ impl Tuner {
     }
 
     #[inline]
-    pub(super) fn count_reuse(&self, level: usize, age: u64, is_hit: bool) {
-        count(&self.reuses[step_of(age as i64 as f64)][level]);
-        // LRU's lifetime is an estimate, so a hit just past it is not claimed.
-        let lru = self.lru_lifetime.load(Relaxed);
-        let differs = if is_hit { age - age / 8 > lru } else { age < lru };
-        if differs && self.bonus(LEVELS - 1) != 0 {
-            let change = if is_hit { 1 } else { -1 };
-            add(&self.lead, change);
-            add(&self.recent_lead, change);
+    pub(super) fn count_reuse(&self, usage: Usage, now: u64, is_hit: bool) {
+        count(&self.reuses[step_of(usage.age(now) as i64 as f64)][usage.level()]);
+        self.shadow.count_reuse(usage.last_use, is_hit);
+        let past_horizon = self.shadow.horizon().saturating_sub(usage.last_use);
+        if is_hit == (past_horizon > 0) {
+            self.guard.count_difference(is_hit);
+        }
+        let aim = |level: usize| self.aims[level].load(Relaxed);
+        if past_horizon > 0 && (is_hit || past_horizon <= aim(usage.level()).saturating_sub(aim(NEW.into())))
+        {
+            self.confirmed_at.store(self.evictions.load(Relaxed), Relaxed);
         }
     }
 
     /// True if a bonus fell.
     #[inline]
-    pub(super) fn count_eviction(&self, level: usize, age: u64, now: u64, entries: usize) -> bool {
-        let tolerance = (entries / ENTRIES_PER_LOSS).max(MIN_LOSSES) as i64;
-        match self.recent_lead.load(Relaxed) {
-            lead if lead > tolerance => self.recent_lead.store(tolerance, Relaxed),
-            lead if lead < -tolerance => return self.start_again(),
-            _ => {}
-        }
-        add(&self.eviction_ages, age.wrapping_sub(self.bonus(level)) as i64);
-        let period = (entries / TUNINGS_PER_TURNOVER).max(MIN_EVICTIONS_PER_TUNING) as i64;
-        !(0..period).contains(&add(&self.evictions, 1)) && self.tune(now, entries.max(1) as f64)
-    }
-
-    #[cold]
-    fn start_again(&self) -> bool {
-        let failed_before = self.failed_tries.load(Relaxed).clamp(0, MAX_DOUBLINGS);
-        let has_failed = self.lead.load(Relaxed) <= 0;
-        self.failed_tries.store(if has_failed { failed_before + 1 } else { 0 }, Relaxed);
-        self.pause.store(if has_failed { pause_after(failed_before) } else { 0 }, Relaxed);
-        self.fade(0.0);
-        for sum in [&self.evictions, &self.eviction_ages, &self.lead, &self.recent_lead] {
-            sum.store(0, Relaxed);
-        }
-        self.aim_at([0; LEVELS])
-    }
-
-    /// A bonus falls at once, and rises by halves. True if one fell.
-    fn aim_at(&self, aims: [u64; LEVELS]) -> bool {
-        let mut has_fallen = false;
-        for (bonus, aim) in self.bonuses.iter().zip(aims) {
-            let before = bonus.load(Relaxed);
-            bonus.store(aim.min(aim.midpoint(before)), Relaxed);
-            has_fallen |= aim < before;
-        }
+    pub(super) fn count_eviction(&self, usage: Usage, now: u64, entries: usize) -> bool {
+        let bonus = self.bonus(usage.level());
+        add(&self.eviction_ages, usage.age(now).wrapping_sub(bonus) as i64);
+        self.evictions.store(self.evictions.load(Relaxed).wrapping_add(1), Relaxed);
+        // Entries that go at one time were chosen together, and only the first surely by the present bonuses.
+        let has_fallen = self.last_eviction.load(Relaxed) != now && self.start_batch(usage, now, entries);
+        self.shadow.count_eviction(usage.last_use);
         has_fallen
+    }
+
+    fn start_batch(&self, first: Usage, now: u64, entries: usize) -> bool {
+        self.last_eviction.store(now, Relaxed);
+        let rank = first.last_use.saturating_add(self.bonus(first.level()));
+        let oldest = rank.saturating_sub(self.bonus(LEVELS - 1)).min(self.oldest.load(Relaxed));
+        self.oldest.store(oldest, Relaxed);
+        let entries = entries.clamp(1, u32::MAX as usize) as u64;
+        let wait = self.review_at.load(Relaxed).wrapping_sub(self.evictions.load(Relaxed));
+        !(1..=resolution(entries)).contains(&wait) && self.review(now, entries)
+    }
+
+    /// Sets the bonuses to their aims, or to nothing if too much is at stake. True if one fell.
+    #[cold]
+    fn review(&self, now: u64, entries: u64) -> bool {
+        let evictions = self.evictions.load(Relaxed);
+        let since = |mark: &AtomicU64| evictions.wrapping_sub(mark.load(Relaxed));
+        let stake = self.shadow.review(self.oldest.load(Relaxed), now);
+        self.oldest.store(u64::MAX, Relaxed);
+        if self.guard.has_traffic_changed(entries as i64) {
+            self.start_again();
+        } else if since(&self.tuned_at) >= (entries / TUNINGS_PER_TURNOVER).max(MIN_EVICTIONS_PER_TUNING) {
+            self.tune(now, since(&self.tuned_at) as f64, entries as f64);
+        }
+
+        let credit = self.guard.credit(entries as i64);
+        let is_exempt = credit > 0 && self.is_stake_mostly_safe(stake, entries);
+        let spare = if is_exempt { u64::MAX } else { (credit - stake).max(0) as u64 };
+        let mut wait = resolution(entries);
+        if credit > 0 && self.aims[LEVELS - 1].load(Relaxed) > 0 {
+            // An eviction adds one key to the stake at most. And the horizon lags by the wait, which would
+            // hide what a small stake wins.
+            let limit = (credit as u64 / 4).min(if spare > 0 { spare } else { u64::MAX });
+            wait = wait.min(limit.max(MIN_EVICTIONS_PER_REVIEW));
+        }
+        self.review_at.store(evictions.wrapping_add(wait), Relaxed);
+
+        let mut has_fallen = false;
+        for (bonus, aim) in self.bonuses.iter().zip(&self.aims) {
+            let aim = if spare > 0 { aim.load(Relaxed) } else { 0 };
+            has_fallen |= aim < bonus.load(Relaxed);
+            bonus.store(aim, Relaxed);
+        }
+        self.guard.set_scoring(stake > 0 || self.bonus(LEVELS - 1) != 0);
+        has_fallen
+    }
+
+    /// Where reuse is rare, most of the stake is never lost, and waiting for the credit to cover it would
+    /// forgo much of the gain. That holds while the traffic stays as it is. Other traffic stops confirming
+    /// the aims, which must show well before its own entries are the next to be evicted.
+    fn is_stake_mostly_safe(&self, stake: i64, entries: u64) -> bool {
+        let until_next = entries.saturating_sub(stake.max(0) as u64);
+        let patience = if self.guard.lead() > 0 { until_next * 3 / 4 } else { until_next / 2 };
+        let confirmed_at = self.confirmed_at.load(Relaxed);
+        let is_confirmed =
+            confirmed_at != 0 && self.evictions.load(Relaxed).wrapping_sub(confirmed_at) <= patience;
+        is_confirmed && self.is_reuse_rare.load(Relaxed) != 0
+    }
+
+    fn start_again(&self) {
+        self.fade(0.0);
+        self.eviction_ages.store(0, Relaxed);
+        self.aim_at([0; LEVELS]);
+    }
+
+    /// Ends a tuning.
+    fn aim_at(&self, aims: [u64; LEVELS]) {
+        self.aims.iter().zip(aims).for_each(|(field, aim)| field.store(aim, Relaxed));
+        self.tuned_at.store(self.evictions.load(Relaxed), Relaxed);
     }
 
     #[cold]
@@ -172,9 +223,7 @@ impl Tuner {
         }
     }
 
-    #[cold]
-    fn tune(&self, now: u64, entries: f64) -> bool {
-        let evictions = self.evictions.swap(0, Relaxed).max(1) as f64;
+    fn tune(&self, now: u64, evictions: f64, entries: f64) {
         let base = self.eviction_ages.swap(0, Relaxed) as f64 / evictions;
         let lifetimes: PerLevel = array::from_fn(|level| base + self.bonus(level) as f64);
         let before = self.lru_lifetime.load(Relaxed) as f64;
@@ -188,12 +237,11 @@ impl Tuner {
         self.lru_lifetime.store(lru as u64, Relaxed);
 
         // New entries give up their room only as far as that has been paying.
-        let trust = (32.0 * self.lead.load(Relaxed).max(0) as f64 / entries).exp2();
+        let trust = (32.0 * self.guard.lead().max(0) as f64 / entries).exp2();
         let best = forecast.best_lifetimes(lru, lru / (1.5 * trust).min(REACH));
-        let pause = self.pause.load(Relaxed).clamp(0, pause_after(MAX_DOUBLINGS));
-        self.pause.store(pause - 1, Relaxed);
-        let pays = pause == 0 && forecast.gain(best, lru) >= MIN_GAIN;
+        let pays = forecast.gain(best, lru) >= MIN_GAIN;
+        self.is_reuse_rare.store((forecast.reused_share_of_new() < RARE_REUSE).into(), Relaxed);
         self.fade((-evictions / (entries * MEMORY_TURNOVERS)).exp());
-        self.aim_at(if pays { best.map(|lifetime| (lifetime - best[0]) as u64) } else { [0; LEVELS] })
+        self.aim_at(if pays { best.map(|lifetime| (lifetime - best[0]) as u64) } else { [0; LEVELS] });
     }
 }

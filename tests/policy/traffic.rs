@@ -7,7 +7,7 @@ use fastrand::Rng;
 pub type Requests = Vec<Vec<u64>>;
 
 pub struct Traffic {
-    rng: Rng,
+    pub rng: Rng,
     next_id: u64,
 }
 
@@ -16,7 +16,7 @@ impl Traffic {
         Self { rng: Rng::with_seed(seed), next_id: 0 }
     }
 
-    fn fresh(&mut self, lengths: Range<u64>) -> Vec<u64> {
+    pub fn fresh(&mut self, lengths: Range<u64>) -> Vec<u64> {
         let start = self.next_id;
         self.next_id += self.rng.u64(lengths);
         (start..self.next_id).collect()

@@ -85,7 +85,7 @@ impl Format {
             (entries * 3, 16),
             (entries, 16),
             (entries, 4),
-            (1, 4360),
+            (1, 5504),
             (entries * 2, 8),
             (pages.div_ceil(64), 16),
             (pages, 8),
