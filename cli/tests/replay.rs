@@ -101,7 +101,10 @@ fn the_default_gains_where_it_can_and_loses_little_elsewhere() {
         let lru = sizes.map(|size| plain_lru_percent(&requests, size));
         let gains = hit_percents(&requests, &sizes, "adaptive").into_iter().zip(lru).map(|(a, b)| a - b);
         let gains = Vec::from_iter(gains);
-        let cells = lru.iter().zip(&gains).map(|(lru, gain)| format!(" {lru:.1} {gain:+.1} |"));
+        let cells = lru
+            .iter()
+            .zip(&gains)
+            .map(|(lru, gain)| format!(" {lru:.1} {gain:+.1} |").replace("-0.0", "+0.0"));
         println!("| {name} |{}", String::from_iter(cells));
         assert!(gains.iter().all(|&gain| gain > -0.5), "{name}: {gains:?}");
         assert!(gains.iter().any(|&gain| gain > best_gain - 0.1), "{name}: {gains:?}");
