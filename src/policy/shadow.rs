@@ -135,7 +135,7 @@ impl Shadow {
     fn start_epoch(&self, start: u64) {
         let is_first_over = self.epochs[2].start() <= self.oldest.load(Relaxed);
         let spare = if is_first_over { 1 } else { self.merge_smallest_pair() };
-        for [epoch, next] in self.epochs[spare..].array_windows() {
+        for (epoch, next) in self.epochs[spare..].iter().zip(&self.epochs[spare + 1..]) {
             epoch.set(next.start(), next.keys.load(Relaxed), next.evicted.load(Relaxed));
         }
         self.epochs[LAST].set(start, 0, 0);
