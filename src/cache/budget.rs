@@ -8,10 +8,9 @@ use std::{
     },
 };
 
-use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use crate::{Result, error::ensure, key::Key};
+use crate::{Result, error::ensure, key::Key, sys::sync::Mutex};
 
 /// A block's key and a space.
 pub type PartId = (Key, u32);

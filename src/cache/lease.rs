@@ -2,8 +2,6 @@
 
 use std::{ops::Range, sync::Arc};
 
-use parking_lot::Mutex;
-
 use super::{
     Cache, Match, Sequence, Stop,
     budget::{Charge, PartId},
@@ -17,6 +15,7 @@ use crate::{
     key::Provenance,
     op::{Control, Turn},
     store::{Borrow, Pinned},
+    sys::sync::Mutex,
 };
 
 /// On a disk each part that is read ahead takes a buffer, so this also bounds a lease's memory.

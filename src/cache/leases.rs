@@ -9,7 +9,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 
 use super::{Lease, Sequence};
@@ -17,6 +16,7 @@ use crate::{
     Error, Result,
     error::{ensure, error},
     sys,
+    sys::sync::{Condvar, Mutex, MutexGuard},
 };
 
 const MAX_LEASES: usize = 1 << 20;
@@ -70,7 +70,7 @@ impl Shared {
             let now = Instant::now();
             match table.next_sweep {
                 None => self.wake.wait(&mut table),
-                Some(time) if time > now => drop(self.wake.wait_until(&mut table, time)),
+                Some(time) if time > now => self.wake.wait_until(&mut table, time),
                 Some(_) => {
                     let expired = table.sweep(now);
                     MutexGuard::unlocked(&mut table, || drop(expired));

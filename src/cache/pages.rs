@@ -2,8 +2,6 @@
 
 use std::{sync::Arc, time::Duration};
 
-use parking_lot::{RwLockReadGuard, RwLockWriteGuard};
-
 use super::{
     Address, Cache, Evict, EvictOutcome, Evicted, Marks, Offload, Placed, Sequence,
     resident::{Commit, Departed, Publisher, Resident},
@@ -17,6 +15,7 @@ use crate::{
     memory::{Pages, Pool, Writable},
     op::{Control, Lane},
     store::{Eviction, Label, Purgeable},
+    sys::sync::{RwLockReadGuard, RwLockWriteGuard},
 };
 
 /// Keeps purges out from before blocks leave the tree's sight until the store has them.

@@ -2,14 +2,13 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
 use super::{Model, SpaceStatus, Step, progress::Progress, resident::PageList};
 use crate::{
     Result,
     error::ensure,
     event::Route,
     key::{Chain, Key, Media, Provenance, Scope, Tenant},
+    sys::sync::Mutex,
 };
 
 /// All that names a sequence's blocks. Forks and operations share it until one of them changes it.

@@ -5,8 +5,6 @@
 
 use std::{ops::Range, sync::Arc};
 
-use parking_lot::Mutex;
-
 use super::{
     Demoted, Sequence,
     progress::{Progress, SpaceProgress},
@@ -16,6 +14,7 @@ use crate::{
     Result,
     error::{ensure, error},
     key::{Digest, Origin, Provenance, Space, SpaceKind},
+    sys::sync::Mutex,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

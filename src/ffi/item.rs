@@ -8,7 +8,7 @@ use std::{
 
 use super::args::{Growable, Strided, array, optional_text, text};
 use crate::{
-    Result,
+    Error, Result,
     error::{ensure, error},
     key::Name,
     memory::{Region, Segments},
@@ -179,7 +179,10 @@ impl Items {
         unsafe {
             let places = Strided::new(first, count, stride, "items")?;
             places.places().for_each(|place| (*place).outcome = KVLOFT_ITEM_FAILED);
-            let (mut items, mut regions) = (Vec::with_capacity(count), HeldRegions::default());
+            let (mut items, mut regions) = (Vec::new(), HeldRegions::default());
+            items
+                .try_reserve_exact(count)
+                .map_err(|cause| Error::io(format_args!("hold {count} items"), cause))?;
             for (index, raw) in places.values().enumerate() {
                 let item = raw.and_then(|raw| raw.lend(store, role, &mut regions));
                 items.push(item.map_err(|error| error.within(format_args!("item {index}")))?);

@@ -6,11 +6,10 @@ use std::{
     fmt::{Debug, Write},
 };
 
-use parking_lot::RwLock;
 use tracing::{Event, Level, Metadata, Subscriber, field::Field, span};
 
 use super::status::{boundary, c_string, kvloft_status};
-use crate::error::ensure;
+use crate::{error::ensure, sys::sync::RwLock};
 
 /// The library's version, such as "0.1.0".
 ///
@@ -26,7 +25,7 @@ pub const KVLOFT_LOG_INFO: u32 = 3;
 pub const KVLOFT_LOG_DEBUG: u32 = 4;
 
 /// Takes one log line, which lasts for the call. It may run on any thread, several at once, and must
-/// not throw or call kvloft.
+/// not throw. It may call kvloft, but the call that logs waits for it, and what those calls log is dropped.
 pub type kvloft_log_fn = Option<unsafe extern "C" fn(user: *mut c_void, level: u32, message: *const c_char)>;
 
 struct Sink {

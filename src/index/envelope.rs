@@ -3,7 +3,7 @@
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{
-    Result,
+    Error, Result,
     error::{ensure, error},
 };
 
@@ -16,11 +16,13 @@ pub(super) struct Format {
 pub(super) struct Encoder(Vec<u8>);
 
 impl Encoder {
-    pub(super) fn new(format: &Format, expected_bytes: usize) -> Self {
-        let mut encoder = Self(Vec::with_capacity(expected_bytes + 64));
+    pub(super) fn new(format: &Format, expected_bytes: usize) -> Result<Self> {
+        let mut encoder = Self(Vec::new());
+        let room = encoder.0.try_reserve_exact(expected_bytes + 64);
+        room.map_err(|cause| Error::io(format_args!("hold the {}", format.name), cause))?;
         encoder.put(format.magic);
         encoder.put(format.version);
-        encoder
+        Ok(encoder)
     }
 
     #[inline]

@@ -117,7 +117,7 @@ impl Index {
 
     /// Every worker's blocks and sequence number, as of one moment between two writes.
     pub fn dump(&self) -> Result<Vec<u8>> {
-        self.write(|writer| exact::dump(writer))
+        self.write(|writer| exact::dump(writer))?
     }
 
     #[inline]

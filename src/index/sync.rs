@@ -3,7 +3,7 @@
 pub(super) use std::sync::atomic::AtomicUsize;
 use std::{cell::Cell, sync::atomic::Ordering, time::Duration};
 
-pub(super) use parking_lot::Mutex;
+pub(super) use crate::sys::sync::Mutex;
 
 /// A small number that differs between threads.
 #[inline]

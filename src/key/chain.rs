@@ -2,13 +2,15 @@
 
 use std::ops::Range;
 
-use parking_lot::{Mutex, MutexGuard};
-
 use super::{
     Digest, Key, Media, Scope,
     encode::{Fields, Tag},
 };
-use crate::{Result, error::ensure};
+use crate::{
+    Error, Result,
+    error::ensure,
+    sys::sync::{Mutex, MutexGuard},
+};
 
 const MAX_TOKENS: usize = 1 << 26;
 
@@ -47,6 +49,8 @@ impl Chain {
                 "media of {n_tokens} tokens at {position} does not lie within tokens {start} to {end}"
             );
         }
+        let room = self.tokens.try_reserve(tokens.len());
+        room.map_err(|cause| Error::io(format_args!("hold {end} tokens"), cause))?;
         let known = self.media.len();
         self.media.extend(media);
         self.media[known..].sort_unstable();

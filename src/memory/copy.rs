@@ -14,7 +14,6 @@ use std::{
     },
 };
 
-use parking_lot::{Mutex, RwLock};
 use smallvec::SmallVec;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -27,6 +26,7 @@ use crate::{
     error::{ensure, error},
     op::{Control, Workers},
     sys,
+    sys::sync::{Mutex, RwLock},
 };
 
 /// Part of the stored format. A stripe fits in L2, so checking it after a read costs no memory traffic.

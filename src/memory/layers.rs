@@ -6,10 +6,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use parking_lot::{Condvar, Mutex};
-
 use super::{EngineEvent, EngineStream, Pool};
-use crate::{Result, error::ensure, op::Control, sys::cuda::Event};
+use crate::{
+    Result,
+    error::ensure,
+    op::Control,
+    sys::{
+        cuda::Event,
+        sync::{Condvar, Mutex},
+    },
+};
 
 /// The driver has no wait with a deadline.
 const EVENT_POLL: Duration = Duration::from_micros(50);

@@ -5,13 +5,13 @@ use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
-use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::{Plane, layout::Layout, region::Backing, stage::Staging};
 use crate::{
     Result,
     error::{ensure, error},
+    sys::sync::Mutex,
 };
 
 /// The count of a page that is held for writing.

@@ -10,13 +10,12 @@ use std::{
     },
 };
 
-use parking_lot::RwLock;
 use rustc_hash::FxHashMap;
 
 use crate::{
     Error, Result,
     error::{ensure, error},
-    sys::{self, cuda::Context, file::Stamp, map::Mapping},
+    sys::{self, cuda::Context, file::Stamp, map::Mapping, sync::RwLock},
 };
 
 /// Where a byte lies. Only the first two are addresses that the host can use.

@@ -8,8 +8,6 @@ use std::{
     time::Duration,
 };
 
-use parking_lot::{Mutex, MutexGuard};
-
 use super::{
     device::Queue,
     gather::{Direction, move_row},
@@ -23,6 +21,7 @@ use crate::{
         self,
         cuda::{Context, Event, PinnedMemory},
         map::Mapping,
+        sync::{Mutex, MutexGuard},
     },
 };
 

@@ -2,15 +2,13 @@
 
 use std::ops::Range;
 
-use parking_lot::Mutex;
-
 use super::{
     Copier, Pages, Segments, Signals, Source, Writable,
     copy::STRIPE_BYTES,
     gather::Direction,
     stage::{Part, SLOTS, Turn},
 };
-use crate::{Result, error::ensure, op::Control};
+use crate::{Result, error::ensure, op::Control, sys::sync::Mutex};
 
 /// A load stops within this many bytes of a bad block.
 const ROUND_BYTES: u64 = 32 << 20;

@@ -8,10 +8,15 @@ use std::{
     time::Duration,
 };
 
-use parking_lot::{Condvar, Mutex};
-
 use super::{Control, FOREVER, Workers};
-use crate::{Error, Result, error::ensure, sys::event::Event};
+use crate::{
+    Error, Result,
+    error::ensure,
+    sys::{
+        event::Event,
+        sync::{Condvar, Mutex},
+    },
+};
 
 /// How often operations that wait for a thread are checked for a passed deadline or a cancel.
 const SWEEP_EVERY: Duration = Duration::from_millis(2);

@@ -2,11 +2,13 @@
 
 use std::{hash::Hash, sync::Arc};
 
-use parking_lot::{Condvar, Mutex};
 use rustc_hash::FxHashSet;
 
 use super::Control;
-use crate::Result;
+use crate::{
+    Result,
+    sys::sync::{Condvar, Mutex},
+};
 
 pub(crate) struct Turns<K> {
     taken: Mutex<FxHashSet<K>>,

@@ -12,10 +12,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
-
 use super::Control;
-use crate::{Error, Result, error::error, sys};
+use crate::{
+    Error, Result,
+    error::error,
+    sys,
+    sys::sync::{Condvar, Mutex, MutexGuard},
+};
 
 /// Waking a thread takes as long as copying a megabyte, so one stays up this long for the next job.
 const LINGER: Duration = Duration::from_micros(50);

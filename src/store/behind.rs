@@ -5,8 +5,6 @@
 
 use std::{collections::VecDeque, ops::Range, sync::Arc};
 
-use parking_lot::{Condvar, Mutex};
-
 use super::{
     Item, Label, Outcome,
     level::Level,
@@ -15,6 +13,7 @@ use super::{
 use crate::{
     Result,
     op::{Control, Workers},
+    sys::sync::{Condvar, Mutex},
 };
 
 /// Past this, newcomers are dropped. They are the tails of their chains.

@@ -2,7 +2,6 @@
 
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -17,7 +16,7 @@ use crate::{
     Result,
     memory::Source,
     op::{Control, Turns},
-    sys::map::Buffer,
+    sys::{map::Buffer, sync::Mutex},
 };
 
 /// A chain is pulled this much at a time, so that a deadline finds a prefix complete.

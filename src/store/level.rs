@@ -11,8 +11,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use parking_lot::{Mutex, RwLock};
-
 use super::{
     Outcome, StoreOptions,
     behind::Backlog,
@@ -26,6 +24,7 @@ use crate::{
     error::error,
     memory::Copier,
     op::{Control, Workers},
+    sys::sync::{Mutex, RwLock},
 };
 
 const FAILURES_TO_OPEN: u32 = 3;

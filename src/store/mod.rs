@@ -12,7 +12,7 @@ mod object;
 mod report;
 mod stack;
 mod tier;
-mod url;
+pub mod url;
 #[cfg(feature = "valkey")]
 mod valkey;
 
@@ -30,7 +30,6 @@ pub use level::Medium;
 pub use local::{Eviction, Listing, Stats, Verification};
 pub(crate) use object::Pinned;
 pub use object::Reservation;
-use parking_lot::Mutex;
 pub use report::TierStats;
 pub use url::MAX_TIERS;
 
@@ -41,6 +40,7 @@ use crate::{
     key::{Name, Selector},
     memory::{Copier, Region, Regions},
     op::{Control, Lane, Limits, Operation, Queue, Until},
+    sys::sync::Mutex,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -10,5 +10,6 @@ pub mod map;
 pub mod mooncake;
 pub mod net;
 pub mod prefetch;
+pub mod sync;
 pub mod thread;
 pub mod words;

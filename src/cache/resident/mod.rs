@@ -26,7 +26,6 @@ use journal::Journal;
 pub(super) use lookup::Lengths;
 pub use options::{Offload, PageSet, ResidentOptions};
 use owned::Owned;
-use parking_lot::{Mutex, RwLock};
 pub(super) use plan::Departed;
 pub use publish::Placed;
 pub(super) use publish::Publisher;
@@ -40,6 +39,7 @@ use crate::{
     error::{ensure, error},
     event::Change,
     key::SpaceKind,
+    sys::sync::{Mutex, RwLock},
 };
 
 /// In a list of pages, a block that has none.

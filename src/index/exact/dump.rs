@@ -16,9 +16,9 @@ use crate::{
 
 const FORMAT: Format = Format { name: "index dump", magic: *b"KVLX", version: 1 };
 
-pub(in crate::index) fn dump(writer: &Writer<'_>) -> Vec<u8> {
+pub(in crate::index) fn dump(writer: &Writer<'_>) -> Result<Vec<u8>> {
     let state = &*writer.state;
-    let mut out = Encoder::new(&FORMAT, 17 * writer.stats(None).blocks.iter().sum::<usize>());
+    let mut out = Encoder::new(&FORMAT, 17 * writer.stats(None).blocks.iter().sum::<usize>())?;
     out.put([state.block_tokens as u32, state.count_copies.into()]);
 
     // Runs are numbered afresh, parents first. The root keeps 0.
@@ -50,7 +50,7 @@ pub(in crate::index) fn dump(writer: &Writer<'_>) -> Vec<u8> {
         member.stream.groups.iter().for_each(|(&group, &indexed)| out.put([group, indexed.into()]));
         member.ledgers.iter().for_each(|ledger| dump_ledger(ledger, &numbers, &mut out));
     }
-    out.finish()
+    Ok(out.finish())
 }
 
 fn dump_ledger(ledger: &Ledger, run_numbers: &[u32], out: &mut Encoder) {

@@ -30,11 +30,11 @@ pub(super) struct Header {
 }
 
 impl Header {
-    pub(super) fn encode(self, kind: Kind, body_bytes: usize) -> Encoder {
-        let mut out = Encoder::new(&FORMAT, body_bytes);
+    pub(super) fn encode(self, kind: Kind, body_bytes: usize) -> Result<Encoder> {
+        let mut out = Encoder::new(&FORMAT, body_bytes)?;
         out.put([kind as u32, self.bucket_count]);
         out.put([self.seed, self.incarnation, self.sequence]);
-        out
+        Ok(out)
     }
 
     /// Also gives the body, which has the right length for the kind.

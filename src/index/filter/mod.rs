@@ -102,24 +102,24 @@ impl Filter {
     pub fn publish(&self, kind: Kind) -> Result<Option<Vec<u8>>> {
         self.change(|producer| match kind {
             Kind::Delta => producer.delta(),
-            Kind::Snapshot => Some(producer.snapshot()),
-            Kind::Heartbeat => Some(producer.header.encode(kind, 0).finish()),
-        })
+            Kind::Snapshot => producer.snapshot().map(Some),
+            Kind::Heartbeat => Ok(Some(producer.header.encode(kind, 0)?.finish())),
+        })?
     }
 }
 
 impl Producer {
     /// It leaves the window open, so a snapshot for one replica costs the others nothing.
-    fn snapshot(&mut self) -> Vec<u8> {
+    fn snapshot(&mut self) -> Result<Vec<u8>> {
+        let mut out = self.header.encode(Kind::Snapshot, self.table.buckets().len() * 8)?;
         self.window_was_shown = self.table.window_len() > 0;
-        let mut out = self.header.encode(Kind::Snapshot, self.table.buckets().len() * 8);
         self.table.buckets().for_each(|bucket| out.put(bucket));
-        out.finish()
+        Ok(out.finish())
     }
 
-    fn delta(&mut self) -> Option<Vec<u8>> {
+    fn delta(&mut self) -> Result<Option<Vec<u8>>> {
         let next = Header { sequence: self.header.sequence + 1, ..self.header };
-        let mut out = next.encode(Kind::Delta, self.table.window_len() * CHANGE_BYTES);
+        let mut out = next.encode(Kind::Delta, self.table.window_len() * CHANGE_BYTES)?;
         let (was_shown, mut is_empty) = (std::mem::take(&mut self.window_was_shown), true);
         for (number, before, now) in self.table.close_window() {
             if was_shown || before != now {
@@ -127,9 +127,9 @@ impl Producer {
                 is_empty = false;
             }
         }
-        (!is_empty).then(|| {
+        Ok((!is_empty).then(|| {
             self.header = next;
             out.finish()
-        })
+        }))
     }
 }

@@ -8,13 +8,17 @@ use std::{
     time::Duration,
 };
 
-use parking_lot::{Mutex, MutexGuard};
-
 use super::{
     slot::Slot,
     table::{Chore, Table},
 };
-use crate::{Error, ErrorKind, Result, error::error, op::Control, sys};
+use crate::{
+    Error, ErrorKind, Result,
+    error::error,
+    op::Control,
+    sys,
+    sys::sync::{Mutex, MutexGuard},
+};
 
 const HAS_WAITERS: u32 = 1 << 31;
 const SPINS: u32 = 200;

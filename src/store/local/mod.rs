@@ -36,7 +36,6 @@ use std::{
 
 pub use evict::Eviction;
 pub use object::{Borrow, Pinned, Reservation};
-use parking_lot::Mutex;
 pub use survey::{Listing, Stats, Verification};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -65,6 +64,7 @@ use crate::{
     op::Control,
     policy::{Policy, Ranker},
     sys,
+    sys::sync::Mutex,
 };
 
 /// How long a reader waits for the lock to clean up, before it leaves that to a writer.

@@ -9,11 +9,10 @@ use std::{
     },
 };
 
-use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::entry::{Entry, Id};
-use crate::sys::{self, file, fork::UninheritedFile};
+use crate::sys::{self, file, fork::UninheritedFile, sync::Mutex};
 
 pub const MAX_SLOTS: usize = 1024;
 const WORDS: usize = MAX_SLOTS / 64;

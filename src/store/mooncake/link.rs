@@ -14,8 +14,6 @@ use std::{
     time::Duration,
 };
 
-use parking_lot::Mutex;
-
 use super::code;
 use crate::{
     Error, Result,
@@ -26,6 +24,7 @@ use crate::{
         self,
         map::Buffer,
         mooncake::{Api, Client, Setup, Transfer},
+        sync::Mutex,
     },
 };
 

@@ -8,8 +8,6 @@ mod round;
 
 use std::{ops::Range, sync::Arc, time::Duration};
 
-use parking_lot::RwLock;
-
 use self::{
     keys::{Keys, Keyspace, Part, Presence, SPLIT_FROM_BYTES},
     link::{Connection, Link, Memory, Slab, addresses},
@@ -27,7 +25,10 @@ use crate::{
     key::{Name, Selector},
     memory::Copier,
     op::{Control, Lane},
-    sys::mooncake::{SETUP_HINT, Transfer},
+    sys::{
+        mooncake::{SETUP_HINT, Transfer},
+        sync::RwLock,
+    },
 };
 
 /// A full segment evicts in the background, so a put that found no room is tried again after these pauses.

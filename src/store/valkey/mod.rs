@@ -4,8 +4,6 @@ mod connection;
 
 use std::{collections::VecDeque, sync::Arc};
 
-use parking_lot::Mutex;
-
 use self::connection::{Connection, Pipeline, Reply};
 use super::{
     Item, Outcome,
@@ -19,7 +17,7 @@ use crate::{
     key::{Name, NameBuf, Selector},
     memory::Copier,
     op::{Control, Workers},
-    sys::{self, map::Buffer},
+    sys::{self, map::Buffer, sync::Mutex},
 };
 
 /// The server's default `proto-max-bulk-len`. It drops a client that sends more.
