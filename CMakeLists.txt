@@ -57,3 +57,4 @@ install(DIRECTORY include/kvloft TYPE INCLUDE)
 install(FILES "${PROJECT_BINARY_DIR}/kvloft-config.cmake" "${PROJECT_BINARY_DIR}/kvloft-config-version.cmake"
               cmake/kvloft-targets.cmake DESTINATION "${package_dir}")
 install(FILES LICENSE TYPE DOC)
+include(cmake/packaging.cmake)

@@ -39,12 +39,24 @@ need_conda() {
     echo "$*" >"$prefix/specs"
 }
 
-# Builds kvloft and installs it in $PREFIX.
+# Runs a command so that what cargo builds needs no glibc newer than 2.28.
+for_old_glibc() {
+    local machine
+    machine=$(uname -m)
+    need_conda sysroot "sysroot_linux-${machine#x86_}=2.28"
+    local sysroot=$WORK/sysroot/$machine-conda-linux-gnu/sysroot
+    # Without -B, gcc finds this machine's libc first. Its libgcc_s, which is not shipped, needs that libc.
+    local flags=("--sysroot=$sysroot" "-B$sysroot/usr/lib64" "-Wl,--allow-shlib-undefined")
+    CARGO_ENCODED_RUSTFLAGS=$(IFS=$'\x1f' && echo "${flags[*]/#/-Clink-arg=}") \
+        CC_SHELL_ESCAPED_FLAGS=1 CFLAGS="--sysroot=${sysroot@Q}" "$@"
+}
+
+# Builds kvloft as it is packaged, and installs it in $PREFIX.
 need_kvloft() {
     need_python cmake==4.5.2
     say "building kvloft"
     quietly cmake -S "$ROOT" -B "$WORK/build/kvloft" -DCMAKE_INSTALL_LIBDIR=lib
-    quietly cmake --build "$WORK/build/kvloft" --parallel 2
+    for_old_glibc quietly cmake --build "$WORK/build/kvloft" --parallel 2
     quietly cmake --install "$WORK/build/kvloft" --prefix "$PREFIX"
 }
 

@@ -14,7 +14,7 @@ use std::{
 };
 
 use anyhow::Result;
-use clap::{Args, Parser};
+use clap::{Args, CommandFactory, Parser};
 use kvloft::{
     op::Control,
     store::{Store, StoreOptions},
@@ -40,6 +40,8 @@ enum Command {
     Route(route::Route),
     /// Run a trace through the resident cache, and show the hit rate at each size
     Replay(replay::Replay),
+    /// Write a shell's script for completing these commands to stdout
+    Completions { shell: clap_complete::Shell },
 }
 
 /// How a command that ran to its end came out.
@@ -85,6 +87,14 @@ impl Target {
     }
 }
 
+fn write_completions(shell: clap_complete::Shell, out: &mut impl Write) -> Result<Verdict> {
+    // It would panic if `out` failed.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "kvloft", &mut script);
+    out.write_all(&script)?;
+    Ok(Verdict::Done)
+}
+
 fn run(command: Command, out: &mut impl Write) -> Result<Verdict> {
     let verdict = match command {
         Command::Put(put) => put.run(),
@@ -95,6 +105,7 @@ fn run(command: Command, out: &mut impl Write) -> Result<Verdict> {
         Command::Purge(purge) => purge.run(out),
         Command::Route(route) => route.run(out),
         Command::Replay(replay) => replay.run(out),
+        Command::Completions { shell } => write_completions(shell, out),
     }?;
     out.flush()?;
     Ok(verdict)

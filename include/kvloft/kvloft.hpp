@@ -6,6 +6,7 @@
 #include "cpp/core.hpp"
 #include "cpp/filter.hpp"
 #include "cpp/index.hpp"
+#include "cpp/log.hpp"
 #include "cpp/pool.hpp"
 #include "cpp/prompt.hpp"
 #include "cpp/resident.hpp"

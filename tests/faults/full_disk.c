@@ -7,7 +7,7 @@
 
 int main(int argc, char **argv) {
     kvloft_store *other;
-    CHECK(argc == 2 && mount("tmpfs", argv[1], "tmpfs", 0, "size=12m") == 0 && chdir(argv[1]) == 0);
+    CHECK(argc == 3 && mount("tmpfs", argv[2], "tmpfs", 0, "size=12m") == 0 && chdir(argv[2]) == 0);
     FAILS(kvloft_store_connect("big?size=16M", NULL, &other), NO_SPACE, "no space");
     kvloft_store *store = connect_to(".", "kv?size=8M");
     CHECK(put_seeded(store, "first", MIB, 0) == KVLOFT_ITEM_DONE);

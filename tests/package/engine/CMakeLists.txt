@@ -1,0 +1,18 @@
+cmake_minimum_required(VERSION 3.20)
+project(engine CXX)
+
+if(REPOSITORY)
+  include(FetchContent)
+  set(KVLOFT_BUILD_TOOL OFF CACHE BOOL "")
+  FetchContent_Declare(kvloft GIT_REPOSITORY "${REPOSITORY}" GIT_TAG main)
+  FetchContent_MakeAvailable(kvloft)
+else()
+  find_package(kvloft 0.1 CONFIG REQUIRED)
+endif()
+
+add_library(job OBJECT engine.cpp)
+target_link_libraries(job PRIVATE kvloft::kvloft)
+foreach(target kvloft static)
+  add_executable(engine_${target} $<TARGET_OBJECTS:job>)
+  target_link_libraries(engine_${target} kvloft::${target})
+endforeach()
