@@ -1,6 +1,6 @@
 //! Matching a sequence: against the resident pages, and on from there through every tier of the store.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 use super::{
     Address, Cache, Lease, Sequence,
@@ -247,8 +247,11 @@ impl Cache {
             provenance.inherit(part.block * size, &part.origin);
         }
         for part in others {
-            if provenance.origin((part.block + 1) * size) != part.origin {
-                provenance.join(found.n_tokens, &part.origin);
+            if provenance.origin((part.block + 1) * size).steps != part.origin.steps {
+                provenance.join(found.n_tokens, &part.origin.steps);
+            }
+            if part.origin.is_tainted {
+                provenance.taint(part.block * size);
             }
         }
         provenance.seed(found.n_tokens);
@@ -260,15 +263,16 @@ impl Cache {
         if parts.is_empty() {
             return Ok(());
         }
-        let bytes = |part: &StoredPart| match &self.resident {
-            Some(resident) => resident.options.pages[part.space as usize].page_bytes,
-            None => part.pinned.source().len(),
+        let bytes = |part: &StoredPart| match self
+            .resident
+            .as_ref()
+            .map(|resident| resident.page_set(part.space as usize))
+        {
+            Some(Ok(pages)) => pages.page_bytes,
+            _ => part.pinned.source().len(),
         };
-        let digests = lease.content.chain.digests(0);
-        let (charge, more) = self
-            .budget
-            .charge(parts.iter().map(|part| (((&digests[part.block]).into(), part.space), bytes(part))));
-        drop(digests);
+        let (charge, more) =
+            self.budget.charge(parts.iter().map(|part| ((part.key, part.space), bytes(part))));
         lease.charge = Some(charge);
         self.budget.check(self.usage()?.leased_bytes - more, more, own)
     }
@@ -285,14 +289,12 @@ impl Cache {
         let (mut items, mut lease) = ([label.item()], Lease::new(sequence));
         let result = if pins {
             let (mut pinned, result) = store.pin(&mut items, control);
-            let origin = Origin::default();
-            let part = |pinned| StoredPart {
-                space: address.space,
-                block: 0,
-                origin,
-                pinned: std::sync::Arc::new(pinned),
-            };
-            lease.fill(0, Provenance::default(), None, Vec::from_iter(pinned.pop().flatten().map(part)));
+            let (key, origin) = (sequence.content.chain.media_key(media), Origin::default());
+            let part =
+                |pinned| StoredPart { space: address.space, block: 0, key, origin, pinned: Arc::new(pinned) };
+            let parts = Vec::from_iter(pinned.pop().flatten().map(part));
+            self.charge(&mut lease, &parts, 0)?;
+            lease.fill(0, Provenance::default(), None, parts);
             result
         } else {
             store.locate(&mut items, false, control).1

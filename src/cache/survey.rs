@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use super::{Address, Cache, Stop, search::Wanted, sequence::Content};
 use crate::{
     ErrorKind, Result,
-    key::{Origin, SpaceKind, Variant},
+    key::{Key, Origin, SpaceKind, Variant},
     op::Control,
     store::{Item, Label, MAX_TIERS, Outcome, Pinned, Store},
 };
@@ -52,6 +52,7 @@ pub struct Start {
 pub struct StoredPart {
     pub space: u32,
     pub block: usize,
+    pub key: Key,
     pub origin: Origin,
     pub pinned: Arc<Pinned>,
 }
@@ -147,10 +148,7 @@ impl<'a> Survey<'a> {
         let keys = blocks.iter().map(|&block| self.content.chain.key(block));
         let names: Vec<_> = keys.flat_map(|key| (0..shards).map(move |shard| name(key, shard))).collect();
         let mut items: Vec<_> = names.iter().map(|name| Item::new(name.as_name())).collect();
-        let (tiers, result) = match self.control.check() {
-            Ok(_) => self.store.locate(&mut items, self.wanted.exact.is_some(), self.control),
-            Err(error) => (vec![0; items.len()], Err(error)),
-        };
+        let (tiers, result) = self.store.locate(&mut items, self.wanted.exact.is_some(), self.control);
         let answer = |(index, (item, tier)): (usize, (&Item<'_>, usize))| match item.outcome {
             Outcome::Done if self.is_acceptable(blocks[index / shards as usize], item) => Ok(Ok(tier)),
             _ => stop_at(item, &result, self.is_only_tier()).map(Err),
@@ -196,7 +194,7 @@ impl<'a> Survey<'a> {
 
     /// Whether the tiers up to `slowest` have a block. Only a search of all tiers asks the store.
     fn place(&mut self, space: usize, block: usize, slowest: usize) -> Result<Place> {
-        let may_ask = slowest + 1 == self.store.tiers() && self.trouble != Some(Stop::Deadline);
+        let may_ask = slowest + 1 == self.store.tiers();
         let place = self.entry(space, block, may_ask)?.map_or(Err(Stop::Missing), |place| *place);
         if let Err(stop @ (Stop::Deadline | Stop::TierDown)) = place {
             self.trouble = self.trouble.filter(|&known| known == Stop::Deadline).or(Some(stop));
@@ -305,7 +303,10 @@ impl<'a> Survey<'a> {
         for (((&(space, block), spot), item), pinned) in wanted.iter().zip(spots).zip(&items).zip(pins) {
             if let Some(pinned) = pinned.filter(|_| self.is_acceptable(block, item)).map(Arc::new) {
                 let origin = Origin::stored(item.metadata.as_bytes(), spot.is_tainted);
-                held.insert((space, block), StoredPart { space: space as u32, block, origin, pinned });
+                held.insert(
+                    (space, block),
+                    StoredPart { space: space as u32, block, key: chain.key(block), origin, pinned },
+                );
             } else {
                 let stop = stop_at(item, &result, self.is_only_tier())?;
                 self.entry(space, block, false)?.into_iter().for_each(|place| *place = Err(stop));

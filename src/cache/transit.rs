@@ -210,7 +210,7 @@ impl Transit {
             *provenance = Provenance::default();
             provenance.inherit(0, &origin);
         } else if provenance.origin(end).steps != origin.steps {
-            provenance.join(1, &origin);
+            provenance.join(1, &origin.steps);
         }
         // The envelope does not say where its taint began.
         if stamp.is_tainted {

@@ -159,11 +159,8 @@ impl Provenance {
     }
 
     /// Another space's state at this length, which came by other steps, is used with this one's.
-    pub fn join(&mut self, n_tokens: usize, origin: &Origin) {
-        self.insert(n_tokens - 1, Step::Joined(origin.steps));
-        if origin.is_tainted {
-            self.taint(n_tokens - 1);
-        }
+    pub fn join(&mut self, n_tokens: usize, steps: &Digest) {
+        self.insert(n_tokens - 1, Step::Joined(*steps));
     }
 
     /// The sequence goes on from the `n_tokens` that it has inherited.

@@ -206,9 +206,15 @@ impl Store {
     ) -> (Vec<usize>, Result<()>) {
         let (mut tiers, mut open) = (vec![0; items.len()], Vec::from_iter(0..items.len()));
         let result = self.0.stack.fall_through(items, |tier, level, items| {
-            let result = level.run(items, |tier, items| match describes {
-                true => tier.exists(items, control),
-                false => tier.contains(items, control),
+            // A server that has used up the time must not hide what a directory has.
+            let own = (level.local.is_some() && self.has_remote_tier()).then(|| self.control(None));
+            let control = own.as_ref().unwrap_or(control);
+            items.iter_mut().for_each(|item| item.outcome = Outcome::Failed);
+            let result = control.check().and_then(|_| {
+                level.run(items, |tier, items| match describes {
+                    true => tier.exists(items, control),
+                    false => tier.contains(items, control),
+                })
             });
             open.iter().for_each(|&index| tiers[index] = tier);
             let mut asked = items.iter();

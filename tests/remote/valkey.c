@@ -213,6 +213,42 @@ static void a_read_does_not_wait_to_promote(void) {
     free(item.data);
 }
 
+static long mebibytes_sent(void) {
+    char line[256];
+    long bytes = -1;
+    FILE *stream = fdopen(dial(7001), "r");
+    dprintf(fileno(stream), "AUTH s3cr@t\r\nINFO stats\r\n");
+    while (bytes < 0 && fgets(line, sizeof line, stream)) sscanf(line, "total_net_output_bytes:%ld", &bytes);
+    fclose(stream);
+    return bytes / MIB;
+}
+
+static void *borrow_shared(void *store) {
+    kvloft_item item = item_of("shared", NULL, 0);
+    kvloft_borrow *borrow;
+    OK(kvloft_store_borrow(store, &item, sizeof item, 0, &borrow));
+    CHECK(borrow);
+    return borrow;
+}
+
+static void requests_for_one_object_share_a_pull(kvloft_store *server_only) {
+    char url[4096];
+    snprintf(url, sizeof url, "%s/pulled?size=16MiB;%s", getenv("SCRATCH"), URL);
+    kvloft_store *stores[] = {server_only, connect_to_argument(url)};
+    put_seeded(server_only, "shared", 4 * MIB, 1);
+    for (size_t i = 0; i < COUNT(stores); i++) {
+        pthread_t threads[6];
+        void *borrows[COUNT(threads)];
+        const long before = mebibytes_sent();
+        for (size_t at = 0; at < COUNT(threads); at++)
+            pthread_create(&threads[at], NULL, borrow_shared, stores[i]);
+        for (size_t at = 0; at < COUNT(threads); at++) pthread_join(threads[at], &borrows[at]);
+        CHECK(mebibytes_sent() - before >= 4 && mebibytes_sent() - before <= 5);
+        for (size_t at = 0; at < COUNT(threads); at++) OK(kvloft_borrow_release(borrows[at]));
+    }
+    OK(kvloft_store_close(stores[1], 0));
+}
+
 int main(void) {
     static int warnings;
     OK(kvloft_set_log(refuse_a_password, &warnings, KVLOFT_LOG_DEBUG));
@@ -221,6 +257,7 @@ int main(void) {
     passwords_databases_and_expiry();
     kvloft_store *store = connect_to_argument(URL);
     tampering_is_found(store);
+    requests_for_one_object_share_a_pull(store);
     a_full_server_has_no_room(store);
     a_dropped_connection_is_made_again(store);
     a_pull_into_a_slower_tier_does_not_undo_a_purge(store);
