@@ -245,11 +245,9 @@ impl Cache {
         let parent = parent.filter(|_| self.kind(address).is_paged());
         let is_alone = self.options.shards == 1 && self.model.stateful().count() == 1;
         Label {
-            name: self.name(tenant, key, address, variant),
             parent: parent.map(|(parent, variant)| self.name(tenant, parent, address, variant)),
             group: (!is_alone).then(|| BlockName { tenant, identity: self.identity(), key }.group(variant)),
-            priority: 0,
-            metadata: Metadata::default(),
+            ..Label::named(self.name(tenant, key, address, variant))
         }
     }
 

@@ -14,6 +14,8 @@ use crate::{
 
 /// How many names to ask about at once. A round trip costs as much as hundreds of names.
 const LOCAL_BATCH: usize = 16;
+/// Only the last checkpoint is needed, and mostly it is the first that is asked for.
+const LOCAL_CHECKPOINT_BATCH: usize = 4;
 const REMOTE_BATCH: usize = 512;
 
 /// The slowest tier that a block's shards need and the worst of their variants, or why one is not there.
@@ -67,7 +69,6 @@ pub struct Survey<'a> {
     most: usize,
     /// The answers so far, by space and by the number of their batch.
     places: FxHashMap<(usize, usize), Vec<Place>>,
-    batch: usize,
     /// A failure that hid some object, which tells more than a miss.
     trouble: Option<Stop>,
 }
@@ -90,8 +91,6 @@ impl<'a> Survey<'a> {
         start: Start,
         most: usize,
     ) -> Self {
-        let names = if store.has_remote_tier() { REMOTE_BATCH } else { LOCAL_BATCH };
-        let batch = names.div_ceil(cache.options.shards as usize);
         Self {
             cache,
             store,
@@ -101,7 +100,6 @@ impl<'a> Survey<'a> {
             start,
             most,
             places: FxHashMap::default(),
-            batch,
             trouble: None,
         }
     }
@@ -117,6 +115,13 @@ impl<'a> Survey<'a> {
     fn spaces(&self, is_paged: bool) -> Vec<usize> {
         let all = self.content.model.stateful().map(|(space, _)| space);
         all.filter(|&space| (self.kind(space) == SpaceKind::Paged) == is_paged).collect()
+    }
+
+    /// In blocks.
+    fn batch(&self, space: usize) -> usize {
+        let local = if self.kind(space).is_paged() { LOCAL_BATCH } else { LOCAL_CHECKPOINT_BATCH };
+        let names = if self.store.has_remote_tier() { REMOTE_BATCH } else { local };
+        names.div_ceil(self.cache.options.shards as usize)
     }
 
     /// The first block of a space that the store may be asked for.
@@ -182,7 +187,7 @@ impl<'a> Survey<'a> {
 
     /// Where the answer for a block is kept. It asks the store only if it may.
     fn entry(&mut self, space: usize, block: usize, may_ask: bool) -> Result<Option<&mut Place>> {
-        let (first, batch) = (self.first_block(space), self.batch);
+        let (first, batch) = (self.first_block(space), self.batch(space));
         let number = (block - first) / batch;
         if may_ask && !self.places.contains_key(&(space, number)) {
             let start = first + number * batch;
@@ -279,22 +284,32 @@ impl<'a> Survey<'a> {
         if blocks > self.start.resumable { model.stateful().flat_map(of).collect() } else { Vec::new() }
     }
 
+    /// An object's family matters only if it may be copied to another tier.
+    fn label(&mut self, space: usize, block: usize, variant: Variant) -> Result<Label> {
+        let (tenant, chain) = (self.content.tenant, &self.content.chain);
+        let address = Address { space: space as u32, shard: self.wanted.shard };
+        if self.store.tiers() == 1 {
+            return Ok(Label::named(self.cache.name(tenant, chain.key(block), address, variant)));
+        }
+        let previous = block.checked_sub(1).filter(|&block| block >= self.first_block(space));
+        let previous = previous.map(|block| self.entry(space, block, false)).transpose()?.flatten();
+        let its_variant = previous.and_then(|place| place.ok()).map_or(Variant::Clean, |spot| spot.own);
+        let parent = block.checked_sub(1).map(|block| (chain.key(block), its_variant));
+        Ok(self.cache.label_of(tenant, (chain.key(block), variant), parent, address))
+    }
+
     /// Pins these objects, and strikes out those that it cannot. Says whether it got them all.
     fn pin_more(
         &mut self,
         wanted: &[(usize, usize)],
         held: &mut FxHashMap<(usize, usize), StoredPart>,
     ) -> Result<bool> {
-        let (tenant, chain, last) = (self.content.tenant, &self.content.chain, self.store.tiers() - 1);
-        let (mut labels, mut spots) = (Vec::<Label>::new(), Vec::new());
+        let (chain, last) = (&self.content.chain, self.store.tiers() - 1);
+        let (mut labels, mut spots) = (Vec::with_capacity(wanted.len()), Vec::with_capacity(wanted.len()));
+        held.reserve(wanted.len());
         for &(space, block) in wanted {
             let spot = self.place(space, block, last)?.unwrap_or_default();
-            let previous = block.checked_sub(1).filter(|&block| block >= self.first_block(space));
-            let previous = previous.map(|block| self.entry(space, block, false)).transpose()?.flatten();
-            let variant = previous.and_then(|place| place.ok()).map_or(Variant::Clean, |spot| spot.own);
-            let parent = block.checked_sub(1).map(|block| (chain.key(block), variant));
-            let address = Address { space: space as u32, shard: self.wanted.shard };
-            labels.push(self.cache.label_of(tenant, (chain.key(block), spot.own), parent, address));
+            labels.push(self.label(space, block, spot.own)?);
             spots.push(spot);
         }
         let mut items: Vec<_> = labels.iter().map(Label::item).collect();

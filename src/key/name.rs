@@ -1,6 +1,6 @@
 //! Object names, and how a purge picks them.
 
-use std::{fmt, io::Write};
+use std::fmt;
 
 use super::{IdentityDigest, Key, SpaceKind, Tenant, encode::hex};
 use crate::{Result, error::ensure};
@@ -80,24 +80,25 @@ pub struct BlockName {
 }
 
 impl BlockName {
-    fn and(self, rest: fmt::Arguments<'_>) -> NameBuf {
+    fn and(self, numbers: &[u32], words: &[&str]) -> NameBuf {
         let mut name = Vec::with_capacity(128);
         name.extend(CACHE_PREFIX.as_bytes());
-        for digest in [self.tenant.0, self.identity.0, self.key.0] {
+        let mut add = |part: &[u8]| {
             name.push(b'/');
-            name.extend(hex(&digest));
-        }
-        let _ = write!(name, "/{rest}");
+            name.extend_from_slice(part);
+        };
+        [self.tenant.0, self.identity.0, self.key.0].iter().for_each(|digest| add(&hex(digest)));
+        numbers.iter().for_each(|&number| add(itoa::Buffer::new().format(number).as_bytes()));
+        words.iter().for_each(|word| add(word.as_bytes()));
         NameBuf(name)
     }
 
     pub fn object(self, space: u32, shard: u32, kind: SpaceKind, variant: Variant) -> NameBuf {
-        let kind = if kind.is_paged() { "block" } else { "checkpoint" };
-        self.and(format_args!("{space}/{shard}/{kind}/{}", variant.as_str()))
+        self.and(&[space, shard], &[if kind.is_paged() { "block" } else { "checkpoint" }, variant.as_str()])
     }
 
     pub fn group(self, variant: Variant) -> NameBuf {
-        self.and(format_args!("{}", variant.as_str()))
+        self.and(&[], &[variant.as_str()])
     }
 }
 

@@ -83,6 +83,10 @@ pub struct Label {
 }
 
 impl Label {
+    pub fn named(name: NameBuf) -> Self {
+        Self { name, parent: None, group: None, priority: 0, metadata: Metadata::default() }
+    }
+
     pub fn of(item: &Item<'_>) -> Self {
         let (parent, group) = (item.parent.map(Into::into), item.group.map(Into::into));
         Self { name: item.name.into(), parent, group, priority: item.priority, metadata: item.metadata }
