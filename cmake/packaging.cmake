@@ -6,7 +6,7 @@ file(RELATIVE_PATH pc_to_include "${pc_dir}" "${CMAKE_INSTALL_FULL_INCLUDEDIR}")
 configure_file(cmake/kvloft.pc.in kvloft.pc @ONLY)
 install(FILES "${PROJECT_BINARY_DIR}/kvloft.pc" DESTINATION "${CMAKE_INSTALL_LIBDIR}/pkgconfig")
 
-install(FILES THIRD-PARTY.yml TYPE DOC)
+install(FILES THIRD-PARTY.txt TYPE DOC)
 # The standard library is in the binaries too, and its notices come with the compiler.
 cmake_path(REPLACE_FILENAME KVLOFT_CARGO rustc OUTPUT_VARIABLE rustc)
 execute_process(COMMAND "${rustc}" --print sysroot
