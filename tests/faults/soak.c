@@ -9,7 +9,7 @@
 #include <stdatomic.h>
 #include <sys/mman.h>
 
-enum { VICTIMS = 4, BUDGET = 12 << 20, REPORTS = 10, MEMORY_SLACK_KIB = 2048, THREAD_SLACK = 4 };
+enum { VICTIMS = 4, BUDGET = 8 << 20, REPORTS = 10, MEMORY_SLACK_KIB = 2048, THREAD_SLACK = 4 };
 
 typedef struct {
     long memory_kib, descriptors, threads;
@@ -77,11 +77,12 @@ static Usage report(uint64_t kills, uint64_t freezes) {
     return usage;
 }
 
-// Reads must go on whatever the frozen process holds.
+// Reads must go on whatever the frozen process holds. Unless that is the lock, it may stay frozen until the
+// pages that it was reading have been given to other objects.
 static void freeze_for_a_while(pid_t worker, uint64_t *seed) {
-    CHECK(kill(worker, SIGSTOP) == 0 && usleep(next_random(seed) % 30000) == 0);
-    const uint64_t reads = shared->reads;
-    AWAIT(shared->reads > reads);
+    CHECK(kill(worker, SIGSTOP) == 0 && waitpid(worker, NULL, WUNTRACED) == worker);
+    const uint64_t reads = shared->reads, busy = shared->busy, writes = shared->writes + next_random(seed) % 2000;
+    AWAIT(shared->reads > reads && (shared->writes > writes || shared->busy > busy));
     CHECK(kill(worker, SIGCONT) == 0);
 }
 
@@ -112,7 +113,7 @@ int main(int argc, char **argv) {
         const uint64_t writes = shared->writes;
         AWAIT(shared->writes > writes && shared->reads >= kills * reads_a_kill);
         usleep(next_random(&seed) % 2000);
-        if (next_random(&seed) % 16 == 0) {
+        if (next_random(&seed) % 32 == 0) {
             freeze_for_a_while(victims[next_random(&seed) % VICTIMS], &seed);
             freezes++;
         }
