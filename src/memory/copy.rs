@@ -20,6 +20,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{
     Runs, Segments,
+    codec::{Codec, Form},
     kernel::{Crc, finish_streaming},
 };
 use crate::{
@@ -43,6 +44,8 @@ const PACKED_BYTES: u64 = 32 << 10;
 pub enum Source<'a> {
     Memory(Segments<'a>),
     File(&'a File, Runs),
+    /// A page that is encoded or decoded to this form as it is read. Only a coded one has a checksum.
+    Converted(Segments<'a>, &'a Codec, Form),
 }
 
 impl Source<'_> {
@@ -50,6 +53,7 @@ impl Source<'_> {
         match self {
             Self::Memory(bytes) => bytes.len(),
             Self::File(_, runs) => runs.len(),
+            Self::Converted(_, codec, form) => codec.page_bytes(*form),
         }
     }
 
@@ -69,6 +73,21 @@ impl Source<'_> {
             Self::Memory(from) => {
                 // SAFETY: by this function's contract.
                 unsafe { copy_range(crc, from, stripe, to, origin) };
+                Ok(())
+            }
+            Self::Converted(from, codec, form) => {
+                let streams = self.len() >= STREAM_FROM_BYTES;
+                codec.convert(from, *form, stripe, |at, step| {
+                    let (len, at) = (step.len() as u64, at - origin);
+                    // SAFETY: by this function's contract; a scatter only reads the step.
+                    unsafe {
+                        match form {
+                            Form::Coded => copy_runs(crc, &step.into(), 0..len, to, at, streams),
+                            Form::Plain => to.scatter(at..at + len, step.as_ptr().cast_mut(), streams),
+                        }
+                    }
+                });
+                finish_streaming();
                 Ok(())
             }
         })
@@ -189,7 +208,7 @@ impl Copier {
     }
 
     /// Adds up what `run` gives for each of the stripes, which have `len` bytes in all.
-    fn sum(&self, stripes: u64, len: u64, run: impl Fn(u64) -> Result<u64> + Sync) -> Result<u64> {
+    pub(super) fn sum(&self, stripes: u64, len: u64, run: impl Fn(u64) -> Result<u64> + Sync) -> Result<u64> {
         let helpers = self.helpers.max_threads().min((len / BYTES_PER_THREAD).saturating_sub(1) as usize);
         if helpers == 0 || len < SHARE_FROM_BYTES {
             return (0..stripes).try_fold(0u64, |sum, index| Ok(sum.wrapping_add(run(index)?)));
@@ -254,11 +273,25 @@ fn hash_stripe(
     work: impl FnOnce(Range<u64>, &mut Crc) -> Result<()>,
 ) -> Result<u64> {
     control.check()?;
-    let stripe = index * STRIPE_BYTES..len.min((index + 1) * STRIPE_BYTES);
-    let mut crc = Crc::new();
+    let (stripe, mut crc) = (stripe_range(len, index), Crc::new());
     work(stripe.clone(), &mut crc)?;
     control.add_progress(stripe.end - stripe.start);
-    Ok(xxh3_64_with_seed(&crc.finish().to_le_bytes(), index))
+    Ok(share_of_checksum(crc, index))
+}
+
+/// A stripe's share of the checksum of bytes that stay where they are.
+pub(super) fn sum_stripe(bytes: &Segments<'_>, index: u64) -> u64 {
+    let mut crc = Crc::new();
+    add_range(&mut crc, bytes, stripe_range(bytes.len(), index));
+    share_of_checksum(crc, index)
+}
+
+fn stripe_range(len: u64, index: u64) -> Range<u64> {
+    index * STRIPE_BYTES..len.min((index + 1) * STRIPE_BYTES)
+}
+
+fn share_of_checksum(crc: Crc, index: u64) -> u64 {
+    xxh3_64_with_seed(&crc.finish().to_le_bytes(), index)
 }
 
 fn shifted(range: &Range<u64>, origin: u64) -> Range<u64> {

@@ -1,6 +1,8 @@
 //! Registered regions, pools and their views, lists of segments, and the copy engine.
 
 #[allow(unsafe_code)]
+mod codec;
+#[allow(unsafe_code)]
 mod copy;
 #[allow(unsafe_code)]
 mod device;
@@ -12,6 +14,8 @@ mod layers;
 mod layout;
 pub mod nixl;
 mod overlap;
+#[allow(unsafe_code)]
+mod payload;
 mod plane;
 mod pool;
 #[allow(unsafe_code)]
@@ -26,9 +30,11 @@ mod transfer;
 #[allow(unsafe_code)]
 mod view;
 
+pub use codec::Encoding;
 pub use copy::Copier;
 pub(crate) use copy::Source;
 pub use layers::{Layers, Signals, await_event};
+pub use payload::{Packing, State, StateSource, StateTarget};
 pub use plane::{Axis, Element, Order, Plane, Shape};
 pub use pool::{Pages, Pool, ReadOnly, Writable};
 pub(crate) use region::Regions;

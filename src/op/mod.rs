@@ -28,6 +28,8 @@ pub struct Control {
     timeout: Duration,
     deadline: Instant,
     cancelled: AtomicBool,
+    /// How many steps are running that must not stop halfway.
+    unstoppable: AtomicU64,
     bytes_moved: AtomicU64,
     /// Set for submitted work. The operation retires when no strong reference is left.
     loan: Weak<Loan>,
@@ -40,6 +42,7 @@ impl Control {
             timeout,
             deadline: Instant::now() + timeout.min(FOREVER),
             cancelled: AtomicBool::new(false),
+            unstoppable: AtomicU64::new(0),
             bytes_moved: AtomicU64::new(0),
             loan: Weak::new(),
             may_retire_late: OnceLock::new(),
@@ -48,10 +51,21 @@ impl Control {
 
     /// The time left, or why the work must stop.
     pub(crate) fn check(&self) -> Result<Duration> {
+        if self.unstoppable.load(Relaxed) > 0 {
+            return Ok(FOREVER);
+        }
         ensure!(!self.cancelled.load(Relaxed), Cancelled, "the operation was cancelled");
         let left = self.deadline.saturating_duration_since(Instant::now());
         ensure!(!left.is_zero(), Timeout, "the timeout of {:?} passed", self.timeout);
         Ok(left)
+    }
+
+    /// Runs work that neither a cancel nor the deadline stops.
+    pub(crate) fn without_stopping<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.unstoppable.fetch_add(1, Relaxed);
+        let result = work();
+        self.unstoppable.fetch_sub(1, Relaxed);
+        result
     }
 
     /// For a short step of the work, which gets no more than `limit`. A cancel does not reach it.
