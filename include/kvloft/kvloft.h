@@ -168,6 +168,29 @@
 
 #define KVLOFT_NIXL_FILE 4
 
+// The state's own bytes.
+#define KVLOFT_ENCODING_LOSSLESS 0
+
+// 8 bits an element, and a peak for each 32. It taints the state. Only for planes of F16, BF16 or F32.
+#define KVLOFT_ENCODING_Q8 1
+
+// As Q8, with 4 bits an element.
+#define KVLOFT_ENCODING_Q4 2
+
+// Leaves the sequence as it is.
+#define KVLOFT_EXPORT_SNAPSHOT 0
+
+// Frees the range when it is done: the engine may reuse its pages, and the sequence lacks it until a promote.
+#define KVLOFT_EXPORT_DEMOTE 1
+
+#define KVLOFT_ENVELOPE_BYTES 256
+
+// Replaces all that the space has.
+#define KVLOFT_IMPORT_RESTORE 0
+
+// Brings back a range that was demoted.
+#define KVLOFT_IMPORT_PROMOTE 1
+
 // Blocks reach the store only when the engine saves them.
 #define KVLOFT_OFFLOAD_NONE 0
 
@@ -794,6 +817,88 @@ typedef struct kvloft_copy_request {
   // As for a save, after the engine's last use of all the pages.
   void *after_event;
 } kvloft_copy_request;
+
+// One space of a sequence, where the engine keeps its state, and where the export goes.
+typedef struct kvloft_export_request {
+  uint32_t struct_size;
+  uint32_t timeout_ms;
+  const struct kvloft_sequence *sequence;
+  // A `KVLOFT_EXPORT_*`.
+  uint32_t action;
+  // A `KVLOFT_ENCODING_*`.
+  uint32_t encoding;
+  uint32_t space;
+  // The tensor-parallel rank.
+  uint32_t shard;
+  // The range, in tokens. If both are 0, it is all that the space has.
+  size_t first_token;
+  size_t end_token;
+  // For a paged space, a page for each block that the range touches, in order. Sizing reads only their count.
+  const struct kvloft_pool *pool;
+  const uint32_t *pages;
+  size_t n_pages;
+  // In place of a pool: the state as opaque bytes. Sizing reads only their size.
+  const void *state;
+  size_t state_size;
+  // From `kvloft_export_size`, which ignores this field and those below.
+  uint64_t generation;
+  void *buffer;
+  size_t buffer_size;
+  // As for a save: an event after the engine's last write to the pages, or NULL if that has finished.
+  void *after_event;
+} kvloft_export_request;
+
+// What an export holds, or would hold.
+typedef struct kvloft_export_info {
+  uint32_t struct_size;
+  // A `KVLOFT_ENCODING_*`.
+  uint32_t encoding;
+  // Of the whole export.
+  uint64_t size;
+  // Of the space, when it was sized. An export does not record it, so `kvloft_export_describe` gives 0.
+  uint64_t generation;
+  uint32_t space;
+  uint32_t shard;
+  size_t first_token;
+  size_t end_token;
+  // What an import writes: so many bytes, in so many pages. Opaque bytes count as one page.
+  uint64_t state_size;
+  size_t n_pages;
+  // The digest of the steps that computed the state.
+  struct kvloft_digest steps;
+  // 1 if importing it taints the sequence.
+  uint32_t tainted;
+  // The space's `KVLOFT_SPACE_*`.
+  uint32_t kind;
+} kvloft_export_info;
+
+// One space of a sequence, an export of it, and where the engine wants its state.
+typedef struct kvloft_import_request {
+  uint32_t struct_size;
+  uint32_t timeout_ms;
+  const struct kvloft_sequence *sequence;
+  // A `KVLOFT_IMPORT_*`.
+  uint32_t action;
+  // Must be 0.
+  uint32_t flags;
+  uint32_t space;
+  uint32_t shard;
+  // The range, in tokens, which must be the export's. If both are 0, it is taken from the export.
+  size_t first_token;
+  size_t end_token;
+  // As many pages as were exported, of any pool that lists the same elements in the same order.
+  const struct kvloft_pool *pool;
+  const uint32_t *pages;
+  size_t n_pages;
+  // In place of a pool, for a lossless export: room for exactly its state.
+  void *state;
+  size_t state_size;
+  // The export. Bytes after its end are ignored.
+  const void *buffer;
+  size_t buffer_size;
+  // As for a load: an event after the engine's last use of the pages, or NULL if that has finished.
+  void *after_event;
+} kvloft_import_request;
 
 typedef struct kvloft_fetch_request {
   uint32_t struct_size;
@@ -1546,6 +1651,44 @@ kvloft_status kvloft_layers_free(struct kvloft_layers *layers);
 // Threads: any. Holds the sources for reading and the destinations for writing, and borrows the event,
 // until it returns or until `*out_op` has retired. Keeps no other pointer.
 kvloft_status kvloft_pool_copy(const struct kvloft_copy_request *request, struct kvloft_op **out_op);
+
+// Gives the size of a snapshot or a demote, and the generation to hand to `kvloft_export`. It refuses what
+// that would, and changes nothing.
+//
+// Threads: any. Keeps no pointer.
+kvloft_status kvloft_export_size(const struct kvloft_cache *cache,
+                                 const struct kvloft_export_request *request,
+                                 struct kvloft_export_info *out_info);
+
+// Snapshots or demotes one space of a sequence into the caller's buffer. If the space has changed since it
+// was sized, that is `KVLOFT_ERROR_STALE`. Another operation on the space, or a step in progress, is
+// `KVLOFT_ERROR_BUSY`. A refusal writes nothing. One that fails or is cancelled leaves the sequence as it
+// was, and unspecified bytes in the buffer. The operation counts the bytes of the export.
+//
+// Threads: any. Holds the pages for reading, keeps the sequence busy, and borrows the state, the buffer and
+// the event, until it returns or until `*out_op` has retired. Keeps no other pointer.
+kvloft_status kvloft_export(const struct kvloft_cache *cache,
+                            const struct kvloft_export_request *request,
+                            struct kvloft_op **out_op);
+
+// Reads and checks an export's envelope, which is its first `KVLOFT_ENVELOPE_BYTES`. The rest need not follow.
+//
+// Threads: any. Keeps no pointer.
+kvloft_status kvloft_export_describe(const void *buffer,
+                                     size_t buffer_size,
+                                     struct kvloft_export_info *out_info);
+
+// Restores or promotes one space of a sequence from an export. Another sequence's export is
+// `KVLOFT_ERROR_MISMATCH`, and a changed one `KVLOFT_ERROR_DAMAGED`. All of it is verified before anything
+// is written, so an import that is refused, damaged, late or cancelled changes neither the sequence nor the
+// destination. Once it writes, no cancel or timeout stops it; if the pool's device or file then fails, the
+// sequence is left without that state. The operation counts the bytes written to the destination.
+//
+// Threads: any. Holds the pages for writing, keeps the sequence busy, and borrows the state, the buffer and
+// the event, until it returns or until `*out_op` has retired. Keeps no other pointer.
+kvloft_status kvloft_import(const struct kvloft_cache *cache,
+                            const struct kvloft_import_request *request,
+                            struct kvloft_op **out_op);
 
 // Loads a lease's parts into pages, verifies and publishes them, and adds them to the lease. A block that
 // another fetch is loading is waited for and not loaded again: it comes out as a duplicate. The result is

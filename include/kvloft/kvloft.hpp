@@ -4,6 +4,7 @@
 
 #include "cpp/cache.hpp"
 #include "cpp/core.hpp"
+#include "cpp/export.hpp"
 #include "cpp/filter.hpp"
 #include "cpp/index.hpp"
 #include "cpp/pool.hpp"

@@ -1,5 +1,6 @@
 //! The prefix cache: which leading blocks of a sequence can be resumed, and from which bytes.
 
+mod export;
 mod lease;
 mod leases;
 mod pages;
@@ -10,6 +11,7 @@ mod transfer;
 
 use std::{ops::Range, sync::Arc, time::Duration};
 
+pub use export::{Envelope, Export, ExportKind, Import, ImportKind, Portion, Sizing, Subject};
 pub use lease::Lease;
 pub use leases::{LeaseStats, Leases};
 pub use pages::Fetch;
@@ -29,7 +31,7 @@ use crate::{
     key::{
         BlockName, Digest, Identity, IdentityDigest, Key, NameBuf, Scope, Space, SpaceKind, Tenant, Variant,
     },
-    memory::Segments,
+    memory::{Copier, Segments},
     op::{Control, Limits, Queue},
     store::{Batch, Label, Metadata, Outcome, Reservation, Store, StoreOptions},
 };
@@ -143,6 +145,7 @@ pub struct Cache {
     fetches: Fetches,
     /// Runs submitted work where there is no store to do so.
     queue: Queue,
+    copier: Copier,
 }
 
 impl Cache {
@@ -167,7 +170,7 @@ impl Cache {
             store.purge_too(Arc::<Resident>::downgrade(resident));
         }
         let (leases, queue) = (Leases::new(options.lease_ttl), Queue::new(Limits::default()));
-        Ok(Self { leases, store, resident, identity, options, fetches: Fetches::default(), queue })
+        Ok(Self { leases, store, resident, identity, options, fetches: Fetches::default(), queue, copier: Copier::new(StoreOptions::default().copy_threads) })
     }
 
     pub fn leases(&self) -> &Leases {

@@ -39,6 +39,8 @@ mod nixl;
 
 mod transfer;
 
+mod export;
+
 mod resident;
 
 mod routing;
