@@ -3,19 +3,24 @@
 mod export;
 mod lease;
 mod leases;
+mod model;
 mod pages;
+mod progress;
 mod resident;
 mod search;
 mod sequence;
 mod transfer;
+mod transit;
 
 use std::{ops::Range, sync::Arc, time::Duration};
 
-pub use export::{Envelope, Export, ExportKind, Import, ImportKind, Portion, Sizing, Subject};
+pub use export::{Envelope, Export, Import, Portion, Sizing};
 pub use lease::Lease;
 pub use leases::{LeaseStats, Leases};
+use model::Model;
 pub use pages::Fetch;
 use pages::Fetches;
+pub use progress::{Demoted, SpaceStatus, Step};
 use resident::Resident;
 pub use resident::{
     Commit, Evict, EvictOutcome, Evicted, Marks, Offload, PageList, Placed, ResidentOptions, ResidentStats,
@@ -23,14 +28,13 @@ pub use resident::{
 pub use search::{Match, Query, Stop};
 pub use sequence::Sequence;
 pub use transfer::{Load, Save, Saved};
+pub use transit::{Motion, Stamp, Transit};
 
 pub use crate::policy::Policy;
 use crate::{
     Result,
     error::{ensure, error},
-    key::{
-        BlockName, Digest, Identity, IdentityDigest, Key, NameBuf, Scope, Space, SpaceKind, Tenant, Variant,
-    },
+    key::{BlockName, Identity, IdentityDigest, Key, NameBuf, Scope, Space, SpaceKind, Tenant, Variant},
     memory::{Copier, Segments},
     op::{Control, Limits, Queue},
     store::{Batch, Label, Metadata, Outcome, Reservation, Store, StoreOptions},
@@ -67,7 +71,7 @@ impl CacheOptions {
             ensure!(has_store, Invalid, "the cache has neither a store nor resident pages");
             return Ok(());
         };
-        let is_chain = self.spaces.iter().all(|space| space.kind == SpaceKind::Blocks);
+        let is_chain = self.spaces.iter().all(|space| space.kind == SpaceKind::Paged);
         ensure!(is_chain, Unsupported, "only a space of blocks can have resident pages");
         if resident.offload != Offload::None {
             ensure!(has_store && resident.pool.is_some(), Invalid, "offload needs a store and a pool");
@@ -140,11 +144,12 @@ pub struct Cache {
     leases: Leases,
     store: Option<Store>,
     resident: Option<Arc<Resident>>,
-    identity: Digest,
+    model: Arc<Model>,
     options: CacheOptions,
     fetches: Fetches,
     /// Runs submitted work where there is no store to do so.
     queue: Queue,
+    /// Shares out copies where there is no store to do so.
     copier: Copier,
 }
 
@@ -170,7 +175,9 @@ impl Cache {
             store.purge_too(Arc::<Resident>::downgrade(resident));
         }
         let (leases, queue) = (Leases::new(options.lease_ttl), Queue::new(Limits::default()));
-        Ok(Self { leases, store, resident, identity, options, fetches: Fetches::default(), queue, copier: Copier::new(StoreOptions::default().copy_threads) })
+        let model = Arc::new(Model { identity, block_tokens: block_tokens as usize, spaces: spaces.clone() });
+        let copier = Copier::new(if store.is_some() { 1 } else { StoreOptions::default().copy_threads });
+        Ok(Self { leases, store, resident, model, options, fetches: Fetches::default(), queue, copier })
     }
 
     pub fn leases(&self) -> &Leases {
@@ -192,7 +199,7 @@ impl Cache {
     }
 
     pub fn identity(&self) -> IdentityDigest {
-        (&self.identity).into()
+        (&self.model.identity).into()
     }
 
     fn block_tokens(&self) -> usize {
@@ -204,7 +211,7 @@ impl Cache {
     }
 
     pub fn sequence(&self, tokens: &[u32], scope: &Scope<'_>) -> Result<Sequence> {
-        Sequence::new(self.identity, tokens, scope, self.block_tokens())
+        Sequence::new(self.model.clone(), tokens, scope)
     }
 
     /// A sequence with a block for each id of a trace, and one more token, so that all of them can match.
@@ -215,7 +222,7 @@ impl Cache {
 
     pub(crate) fn check_sequence(&self, sequence: &Sequence) -> Result<()> {
         ensure!(
-            sequence.content.identity == self.identity,
+            sequence.content.model.identity == self.model.identity,
             Invalid,
             "the sequence was made by a cache with another identity"
         );
@@ -242,7 +249,7 @@ impl Cache {
 
     /// A block's name, and its place among the others.
     fn label_of(&self, tenant: Tenant, key: Key, parent: Option<Key>, address: Address) -> Label {
-        let parent = parent.filter(|_| self.kind(address) == SpaceKind::Blocks);
+        let parent = parent.filter(|_| self.kind(address) == SpaceKind::Paged);
         let group = BlockName { tenant, identity: self.identity(), key };
         Label {
             name: self.name(tenant, key, address),

@@ -16,8 +16,9 @@ use super::{
 };
 use crate::{
     Result,
-    cache::{Envelope, ExportKind, ImportKind, Portion},
+    cache::{Envelope, Motion, Portion},
     error::{ensure, error},
+    key::Origin,
     memory::{Encoding, Packing, Pool, State},
     op::Lane,
 };
@@ -48,7 +49,7 @@ pub struct kvloft_export_request {
     pub space: u32,
     /// The tensor-parallel rank.
     pub shard: u32,
-    /// The range, in tokens. If both are 0, it is all that the space has.
+    /// The range, in tokens. If both are 0, it is all that the space needs in order to go on.
     pub first_token: usize,
     pub end_token: usize,
     /// For a paged space, a page for each block that the range touches, in order. Sizing reads only their count.
@@ -87,8 +88,8 @@ pub struct kvloft_export_info {
     /// What an import writes: so many bytes, in so many pages. Opaque bytes count as one page.
     pub state_size: u64,
     pub n_pages: usize,
-    /// The digest of the steps that computed the state.
-    pub steps: kvloft_digest,
+    /// Of the state up to `end_token`. A lossless export has the one that the sequence had at that length.
+    pub provenance: kvloft_digest,
     /// 1 if importing it taints the sequence.
     pub tainted: u32,
     /// The space's `KVLOFT_SPACE_*`.
@@ -99,21 +100,22 @@ pub struct kvloft_export_info {
 unsafe impl Growable for kvloft_export_info {}
 
 fn info(envelope: &Envelope, generation: u64) -> kvloft_export_info {
-    let Envelope { subject, packing, .. } = envelope;
+    let Envelope { stamp, packing, .. } = envelope;
+    let origin = Origin { steps: stamp.steps, is_tainted: stamp.is_tainted };
     kvloft_export_info {
         struct_size: 0,
         encoding: packing.encoding as u32,
-        size: Envelope::export_bytes(packing),
+        size: envelope.export_bytes(),
         generation,
-        space: subject.space,
-        shard: subject.shard,
-        first_token: subject.range.start,
-        end_token: subject.range.end,
+        space: envelope.space,
+        shard: envelope.shard,
+        first_token: envelope.range.start,
+        end_token: envelope.range.end,
         state_size: packing.state_bytes(),
         n_pages: packing.parts as usize,
-        steps: kvloft_digest { bytes: envelope.steps },
-        tainted: envelope.is_tainted.into(),
-        kind: subject.kind,
+        provenance: kvloft_digest { bytes: origin.provenance(&stamp.tokens) },
+        tainted: stamp.is_tainted.into(),
+        kind: envelope.kind,
     }
 }
 
@@ -122,7 +124,11 @@ fn portion(space: u32, shard: u32, first_token: usize, end_token: usize) -> Port
 }
 
 /// `None` if the state is opaque bytes. Safety: the header's pointer rules.
-unsafe fn pool<'a>(pool: *const kvloft_pool, n_pages: usize, state_size: usize) -> Result<Option<&'a Arc<Pool>>> {
+unsafe fn pool<'a>(
+    pool: *const kvloft_pool,
+    n_pages: usize,
+    state_size: usize,
+) -> Result<Option<&'a Arc<Pool>>> {
     if pool.is_null() && n_pages == 0 {
         return Ok(None);
     }
@@ -139,10 +145,10 @@ unsafe fn writable<'a>(data: *mut c_void, size: usize, name: &str) -> Result<&'a
 }
 
 impl kvloft_export_request {
-    fn checked(&self) -> Result<(ExportKind, Portion, Encoding)> {
-        let kind = match self.action {
-            KVLOFT_EXPORT_SNAPSHOT => ExportKind::Snapshot,
-            KVLOFT_EXPORT_DEMOTE => ExportKind::Demote,
+    fn checked(&self) -> Result<(Motion, Portion, Encoding)> {
+        let motion = match self.action {
+            KVLOFT_EXPORT_SNAPSHOT => Motion::Snapshot,
+            KVLOFT_EXPORT_DEMOTE => Motion::Demote,
             other => return Err(error!(Invalid, "action is {other}, which is no KVLOFT_EXPORT_*")),
         };
         let encoding = match self.encoding {
@@ -151,12 +157,11 @@ impl kvloft_export_request {
             KVLOFT_ENCODING_Q4 => Encoding::Q4,
             other => return Err(error!(Invalid, "encoding is {other}, which is no KVLOFT_ENCODING_*")),
         };
-        Ok((kind, portion(self.space, self.shard, self.first_token, self.end_token), encoding))
+        Ok((motion, portion(self.space, self.shard, self.first_token, self.end_token), encoding))
     }
 }
 
-/// Gives the size of a snapshot or a demote, and the generation to hand to `kvloft_export`. It refuses what
-/// that would, and changes nothing.
+/// Gives the size of a snapshot or a demote, and the generation to hand to `kvloft_export`. It changes nothing.
 ///
 /// Threads: any. Keeps no pointer.
 #[unsafe(no_mangle)]
@@ -169,12 +174,12 @@ pub unsafe extern "C" fn kvloft_export_size(
     boundary(|| unsafe {
         let reply = Reply::new(out_info, "out_info")?;
         let (cache, given) = (handle::shared(cache)?, self::request(request, "request")?);
-        let (kind, portion, encoding) = given.checked()?;
+        let (_, portion, encoding) = given.checked()?;
         let packing = match pool(given.pool, given.n_pages, given.state_size)? {
             Some(pool) => Packing::of_pages(pool, given.n_pages, encoding)?,
             None => Packing::of_opaque(given.state_size, encoding)?,
         };
-        let sizing = cache.size_export(handle::shared(given.sequence)?, kind, &portion, packing)?;
+        let sizing = cache.size_export(handle::shared(given.sequence)?, &portion, packing)?;
         reply.write(info(&sizing.envelope, sizing.generation));
         Ok(())
     })
@@ -197,16 +202,23 @@ pub unsafe extern "C" fn kvloft_export(
     boundary(|| unsafe {
         clear_handle(out_op);
         let (cache, given) = (handle::shared(cache)?, self::request(request, "request")?);
-        let ((kind, portion, encoding), sequence) = (given.checked()?, handle::shared(given.sequence)?);
+        let ((motion, portion, encoding), sequence) = (given.checked()?, handle::shared(given.sequence)?);
         let state = match pool(given.pool, given.n_pages, given.state_size)? {
             Some(pool) => State::Pages(pool.read(page_numbers(given.pages, given.n_pages, "pages")?)?),
             None => State::Opaque(array(given.state.cast(), given.state_size, "state")?),
         };
         let buffer = writable(given.buffer, given.buffer_size, "buffer")?;
-        let mut export = cache.begin_export(sequence, kind, &portion, (encoding, given.generation), state, buffer)?;
+        let mut export =
+            cache.begin_export(motion, (sequence, &portion), (encoding, given.generation), state, buffer)?;
         export.after = event(given.after_event);
-        Launch { runner: &**cache, lane: Lane::Write, timeout_ms: given.timeout_ms, bytes_total: export.bytes(), out_op }
-            .run(cache, move |cache, control| cache.export(export, control))
+        Launch {
+            runner: &**cache,
+            lane: Lane::Write,
+            timeout_ms: given.timeout_ms,
+            bytes_total: export.bytes(),
+            out_op,
+        }
+        .run(cache, move |cache, control| cache.export(export, control))
     })
 }
 
@@ -287,9 +299,9 @@ pub unsafe extern "C" fn kvloft_import(
         clear_handle(out_op);
         let (cache, given) = (handle::shared(cache)?, self::request(request, "request")?);
         ensure!(given.flags == 0, Unsupported, "request sets a flag that this version lacks");
-        let kind = match given.action {
-            KVLOFT_IMPORT_RESTORE => ImportKind::Restore,
-            KVLOFT_IMPORT_PROMOTE => ImportKind::Promote,
+        let motion = match given.action {
+            KVLOFT_IMPORT_RESTORE => Motion::Restore,
+            KVLOFT_IMPORT_PROMOTE => Motion::Promote,
             other => return Err(error!(Invalid, "action is {other}, which is no KVLOFT_IMPORT_*")),
         };
         let state = match pool(given.pool, given.n_pages, given.state_size)? {
@@ -298,9 +310,16 @@ pub unsafe extern "C" fn kvloft_import(
         };
         let portion = portion(given.space, given.shard, given.first_token, given.end_token);
         let export = array(given.buffer.cast(), given.buffer_size, "buffer")?;
-        let mut import = cache.begin_import(handle::shared(given.sequence)?, kind, &portion, export, state)?;
+        let mut import =
+            cache.begin_import(motion, (handle::shared(given.sequence)?, &portion), export, state)?;
         import.after = event(given.after_event);
-        Launch { runner: &**cache, lane: Lane::Read, timeout_ms: given.timeout_ms, bytes_total: import.bytes(), out_op }
-            .run(cache, move |cache, control| cache.import(import, control))
+        Launch {
+            runner: &**cache,
+            lane: Lane::Read,
+            timeout_ms: given.timeout_ms,
+            bytes_total: import.bytes(),
+            out_op,
+        }
+        .run(cache, move |cache, control| cache.import(import, control))
     })
 }

@@ -92,14 +92,18 @@ impl Codec {
                 Element::Bf16 => kernels::<Bf16, CODE_BITS>(),
                 Element::F32 => kernels::<F32, CODE_BITS>(),
                 Element::Bytes => {
-                    return Err(error!(Unsupported, "plane {index} is untyped, so it cannot be Q{CODE_BITS}"));
+                    return Err(error!(
+                        Unsupported,
+                        "plane {index} is untyped, so it cannot be Q{CODE_BITS}"
+                    ));
                 }
             };
             let size = element.size() as usize;
             let group_bytes = [ELEMENTS * size, coded_bytes(size, CODE_BITS)].map(|bytes| bytes as u64);
             let bytes = plane.axes.iter().fold(plane.run_bytes, |bytes, axis| bytes * axis.count);
             let (plain, coded) = (codec.page_bytes(Form::Plain), codec.page_bytes(Form::Coded));
-            let mut ranges = [plain..plain + bytes, coded..coded + bytes.div_ceil(group_bytes[0]) * group_bytes[1]];
+            let mut ranges =
+                [plain..plain + bytes, coded..coded + bytes.div_ceil(group_bytes[0]) * group_bytes[1]];
             let continues = |last: &mut Stretch| {
                 last.element == element && (plain - last.ranges[0].start).is_multiple_of(group_bytes[0])
             };
@@ -145,8 +149,10 @@ impl Codec {
                 let (origin, end) = (ranges[output].start, ranges[output].end.min(range.end));
                 let first = (at - origin) / group_bytes[output];
                 let count = ((end - origin).div_ceil(group_bytes[output]) - first).min(STEP_GROUPS);
-                let (start, size) = (ranges[input].start + first * group_bytes[input], count * group_bytes[input]);
-                let groups = padded(from, start..ranges[input].end.min(start + size), &mut packed[..size as usize]);
+                let (start, size) =
+                    (ranges[input].start + first * group_bytes[input], count * group_bytes[input]);
+                let groups =
+                    padded(from, start..ranges[input].end.min(start + size), &mut packed[..size as usize]);
                 // SAFETY: `kernels` checked the processor.
                 unsafe { kernels[output](groups, made) };
                 let origin = origin + first * group_bytes[output];

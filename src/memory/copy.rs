@@ -44,6 +44,8 @@ const PACKED_BYTES: u64 = 32 << 10;
 pub enum Source<'a> {
     Memory(Segments<'a>),
     File(&'a File, Runs),
+    /// Bytes that have been checked already, and so get no checksum.
+    Verified(&'a [u8]),
     /// A page that is encoded or decoded to this form as it is read. Only a coded one has a checksum.
     Converted(Segments<'a>, &'a Codec, Form),
 }
@@ -53,6 +55,7 @@ impl Source<'_> {
         match self {
             Self::Memory(bytes) => bytes.len(),
             Self::File(_, runs) => runs.len(),
+            Self::Verified(bytes) => bytes.len() as u64,
             Self::Converted(_, codec, form) => codec.page_bytes(*form),
         }
     }
@@ -73,6 +76,13 @@ impl Source<'_> {
             Self::Memory(from) => {
                 // SAFETY: by this function's contract.
                 unsafe { copy_range(crc, from, stripe, to, origin) };
+                Ok(())
+            }
+            Self::Verified(bytes) => {
+                let start = bytes[stripe.start as usize..].as_ptr().cast_mut();
+                // SAFETY: by this function's contract; a scatter only reads the stripe.
+                unsafe { to.scatter(shifted(&stripe, origin), start, self.len() >= STREAM_FROM_BYTES) };
+                finish_streaming();
                 Ok(())
             }
             Self::Converted(from, codec, form) => {

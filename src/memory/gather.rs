@@ -7,6 +7,8 @@ use super::{kernel::LINE_BYTES, layout::Row};
 /// Scattered runs defeat the processor's own prefetcher, so the lesser of these is asked for ahead.
 const RUNS_AHEAD: usize = 16;
 const BYTES_AHEAD: usize = 2560;
+/// Such a run is worth streaming even if its two ends cannot be.
+const LONG_RUN_BYTES: u64 = 2048;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Direction {
@@ -53,7 +55,7 @@ pub unsafe fn move_row(row: Row, packed: *mut u8, direction: Direction) {
     unsafe { by_size!(1 2 4 8 16 32 64 128 256) }
 }
 
-/// Scatters, past the cache if the runs are whole lines. Call `finish_streaming` before others read.
+/// Scatters, past the cache if the runs are whole lines or long. Call `finish_streaming` before others read.
 ///
 /// Safety: as `move_row`.
 pub unsafe fn stream_row(row: Row, packed: *mut u8) {
@@ -61,6 +63,16 @@ pub unsafe fn stream_row(row: Row, packed: *mut u8) {
         let size = row.run_bytes as usize;
         // SAFETY: by this function's contract, and each run is whole aligned lines.
         each_run(row, size, packed, |run, packed| unsafe { arch::stream(packed, run, size) });
+    } else if row.run_bytes >= LONG_RUN_BYTES {
+        let size = row.run_bytes as usize;
+        // SAFETY: by this function's contract; the three parts tile the run, and the middle is aligned lines.
+        each_run(row, size, packed, |run, packed| unsafe {
+            let head = run.addr().wrapping_neg() % LINE_BYTES;
+            let tail = size - (size - head) % LINE_BYTES;
+            ptr::copy_nonoverlapping(packed, run, head);
+            arch::stream(packed.add(head), run.add(head), tail - head);
+            ptr::copy_nonoverlapping(packed.add(tail), run.add(tail), size - tail);
+        });
     } else {
         // SAFETY: by this function's contract.
         unsafe { move_row(row, packed, Direction::Scatter) };
@@ -72,6 +84,8 @@ pub unsafe fn stream_row(row: Row, packed: *mut u8) {
 mod arch {
     use std::arch::x86_64::{_MM_HINT_T0, _mm_loadu_si128, _mm_prefetch, _mm_stream_si128};
 
+    use super::{BYTES_AHEAD, LINE_BYTES};
+
     pub fn prefetch(address: *const u8) {
         // SAFETY: a prefetch never faults.
         unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) };
@@ -79,9 +93,12 @@ mod arch {
 
     /// Safety: as `copy_nonoverlapping`, of whole lines to an aligned destination.
     pub unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
-        for offset in (0..len).step_by(16) {
-            // SAFETY: by this function's contract.
-            unsafe { _mm_stream_si128(to.add(offset).cast(), _mm_loadu_si128(from.add(offset).cast())) };
+        for line in 0..len / LINE_BYTES {
+            prefetch(from.wrapping_add(line * LINE_BYTES + BYTES_AHEAD));
+            for offset in [0, 16, 32, 48].map(|within| line * LINE_BYTES + within) {
+                // SAFETY: by this function's contract.
+                unsafe { _mm_stream_si128(to.add(offset).cast(), _mm_loadu_si128(from.add(offset).cast())) };
+            }
         }
     }
 }

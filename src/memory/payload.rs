@@ -26,6 +26,7 @@ pub type StateTarget<'a> = State<Writable, &'a mut [u8]>;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Packing {
     pub encoding: Encoding,
+    pub is_opaque: bool,
     pub parts: u64,
     /// Of a part as the engine has it.
     pub plain_bytes: u64,
@@ -43,13 +44,24 @@ impl Packing {
         let (parts, plain_bytes) = (n_pages as u64, pool.page_bytes());
         let (coded_bytes, types) = Codec::new(pool.planes(), encoding)?
             .map_or((plain_bytes, 0), |codec| (codec.page_bytes(Form::Coded), codec.fingerprint()));
-        Ok(Self { encoding, parts, plain_bytes, coded_bytes, types })
+        Ok(Self { encoding, is_opaque: false, parts, plain_bytes, coded_bytes, types })
     }
 
     pub fn of_opaque(size: usize, encoding: Encoding) -> Result<Self> {
         ensure!(size > 0, Invalid, "the state has no bytes");
-        ensure!(!encoding.is_lossy(), Unsupported, "opaque bytes cannot be {encoding}; only typed planes can");
-        Ok(Self { encoding, parts: 1, plain_bytes: size as u64, coded_bytes: size as u64, types: 0 })
+        ensure!(
+            !encoding.is_lossy(),
+            Unsupported,
+            "opaque bytes cannot be {encoding}; only typed planes can"
+        );
+        Ok(Self {
+            encoding,
+            is_opaque: true,
+            parts: 1,
+            plain_bytes: size as u64,
+            coded_bytes: size as u64,
+            types: 0,
+        })
     }
 
     pub fn state_bytes(&self) -> u64 {
@@ -58,6 +70,28 @@ impl Packing {
 
     pub fn payload_bytes(&self) -> u64 {
         self.parts.saturating_mul(self.coded_bytes)
+    }
+
+    /// Says why this payload cannot go to state that would be packed as `own`.
+    pub(crate) fn check_fits(&self, own: &Self) -> Result<()> {
+        let (theirs, ours) = (self.state_bytes(), own.state_bytes());
+        ensure!(
+            theirs == ours,
+            Mismatch,
+            "the export holds {theirs} bytes of state, and the destination {ours}"
+        );
+        let (theirs, ours) = (self.plain_bytes, own.plain_bytes);
+        ensure!(
+            theirs == ours || own.is_opaque,
+            Mismatch,
+            "the export has parts of {theirs} bytes, and the pool pages of {ours}"
+        );
+        ensure!(
+            (self.types, self.payload_bytes()) == (own.types, own.payload_bytes()),
+            Mismatch,
+            "the export was encoded from planes of other types or sizes than the destination's"
+        );
+        Ok(())
     }
 
     /// Adds up what `hash` gives for each stripe of some parts, tied to the part's number.
@@ -94,7 +128,8 @@ impl<Access, Bytes: AsRef<[u8]>> State<Access, Bytes> {
 
     /// Refuses a buffer that lies over the state.
     pub(crate) fn check_apart(&self, buffer: &[u8]) -> Result<()> {
-        let addresses = |bytes: &[u8]| bytes.as_ptr().addr() as u64..(bytes.as_ptr().addr() + bytes.len()) as u64;
+        let addresses =
+            |bytes: &[u8]| bytes.as_ptr().addr() as u64..(bytes.as_ptr().addr() + bytes.len()) as u64;
         let buffer = addresses(buffer);
         let overlaps = |other: &Range<u64>| other.start < buffer.end && buffer.start < other.end;
         let is_over = match self {
@@ -118,7 +153,8 @@ impl StateSource<'_> {
         copier: &Copier,
         control: &Control,
     ) -> Result<u64> {
-        let (mut parts, mut first, mut checksum) = (payload.chunks_exact_mut(packing.coded_bytes as usize), 0, 0u64);
+        let (mut parts, mut first, mut checksum) =
+            (payload.chunks_exact_mut(packing.coded_bytes as usize), 0, 0u64);
         let mut write = |sources: Vec<Source<'_>>| {
             let targets: Vec<_> = parts.by_ref().take(sources.len()).map(Segments::from).collect();
             let sum = packing.sum(first..first + sources.len() as u64, copier, |part, stripe| {
@@ -135,7 +171,11 @@ impl StateSource<'_> {
                 let codec = Codec::new(pages.pool().planes(), packing.encoding)?;
                 let indices: Vec<_> = (0..pages.numbers().len()).collect();
                 pages.lend(&indices, control, |_, blocks| {
-                    write(blocks.into_iter().map(|block| source(block, codec.as_ref(), Form::Coded)).collect())
+                    let source = |block| match &codec {
+                        Some(codec) => Source::Converted(block, codec, Form::Coded),
+                        None => Source::Memory(block),
+                    };
+                    write(blocks.into_iter().map(source).collect())
                 })?;
             }
         }
@@ -144,25 +184,6 @@ impl StateSource<'_> {
 }
 
 impl StateTarget<'_> {
-    /// Says why a payload does not fit here.
-    pub(crate) fn check_fit(&self, packing: &Packing) -> Result<()> {
-        let own = self.packing(packing.encoding)?;
-        let (theirs, ours) = (packing.state_bytes(), own.state_bytes());
-        ensure!(theirs == ours, Mismatch, "the export holds {theirs} bytes of state, and the destination {ours}");
-        let (theirs, ours) = (packing.plain_bytes, own.plain_bytes);
-        ensure!(
-            theirs == ours || matches!(self, Self::Opaque(_)),
-            Mismatch,
-            "the export has parts of {theirs} bytes, and the pool pages of {ours}"
-        );
-        ensure!(
-            (packing.types, packing.payload_bytes()) == (own.types, own.payload_bytes()),
-            Mismatch,
-            "the export was encoded from planes of other types or sizes than the destination's"
-        );
-        Ok(())
-    }
-
     /// Writes a payload that fits and has been verified.
     pub(crate) fn unpack(
         &mut self,
@@ -172,21 +193,23 @@ impl StateTarget<'_> {
         control: &Control,
     ) -> Result<()> {
         match self {
-            Self::Opaque(bytes) => copier.copy(&payload.into(), &mut (&mut **bytes).into(), control).map(drop),
+            Self::Opaque(bytes) => {
+                let (source, target) = (Source::Verified(payload), Segments::from(&mut **bytes));
+                // SAFETY: each stripe belongs to one task.
+                let write = |stripe| unsafe { source.read_stripe(stripe, &target, 0, control) };
+                copier.sum(target.len().div_ceil(STRIPE_BYTES), target.len(), write).map(drop)
+            }
             Self::Pages(pages) => {
                 let codec = Codec::new(pages.pool().planes(), packing.encoding)?;
+                let source = |part| match &codec {
+                    Some(codec) => Source::Converted(Segments::from(part), codec, Form::Plain),
+                    None => Source::Verified(part),
+                };
                 let parts = payload.chunks_exact(packing.coded_bytes as usize);
-                let sources: Vec<_> = parts.map(|part| source(part.into(), codec.as_ref(), Form::Plain)).collect();
+                let sources: Vec<_> = parts.map(source).collect();
                 let mover = Mover { copier, control, signals: None };
                 pages.fill(0, &sources, mover, |_, checksum| checksum.map(|_| true)).result
             }
         }
-    }
-}
-
-fn source<'a>(bytes: Segments<'a>, codec: Option<&'a Codec>, form: Form) -> Source<'a> {
-    match codec {
-        Some(codec) => Source::Converted(bytes, codec, form),
-        None => Source::Memory(bytes),
     }
 }

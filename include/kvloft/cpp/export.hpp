@@ -38,7 +38,7 @@ public:
     SpaceState &bytes(const void *data, size_t size) {
         return request_.state = data, request_.state_size = size, writable_ = nullptr, *this;
     }
-    // In tokens. The default is all that the space has, or that the export has.
+    // In tokens. The default is all that the space needs, or that the export has.
     SpaceState &range(size_t first, size_t end) {
         return request_.first_token = first, request_.end_token = end, *this;
     }

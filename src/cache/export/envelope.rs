@@ -6,8 +6,8 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{
     Result,
+    cache::Stamp,
     error::{ensure, error},
-    key::Digest,
     memory::{Encoding, Packing},
 };
 
@@ -15,28 +15,16 @@ const MAGIC: [u8; 8] = *b"KVSTATE\n";
 const VERSION: u32 = 1;
 const SEAL_AT: usize = Envelope::BYTES - 8;
 
-/// Whose state an export holds.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Subject {
-    pub identity: Digest,
-    pub scope: Digest,
-    /// Of the tokens and media up to the range's end.
-    pub content: Digest,
+pub struct Envelope {
+    /// It is tainted for a lossy export, and for any export of tainted state.
+    pub stamp: Stamp,
     pub space: u32,
     pub kind: u32,
     pub version: u32,
     pub shard: u32,
     /// In tokens.
     pub range: Range<usize>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Envelope {
-    pub subject: Subject,
-    /// The digest of the steps that computed the state.
-    pub steps: Digest,
-    /// Set for a lossy export, and for any export of tainted state.
-    pub is_tainted: bool,
     pub packing: Packing,
     /// Of the payload.
     pub(super) checksum: u64,
@@ -66,20 +54,21 @@ impl Envelope {
     pub const BYTES: usize = 256;
 
     /// With the payload.
-    pub fn export_bytes(packing: &Packing) -> u64 {
-        packing.payload_bytes().saturating_add(Self::BYTES as u64)
+    pub fn export_bytes(&self) -> u64 {
+        self.packing.payload_bytes().saturating_add(Self::BYTES as u64)
     }
 
     pub(super) fn encode(&self) -> [u8; Self::BYTES] {
-        let Self { subject, steps, is_tainted, packing, checksum } = self;
-        let Subject { identity, scope, content, space, kind, version, shard, range } = subject;
-        let Packing { encoding, parts, plain_bytes, coded_bytes, types } = packing;
+        let Self { stamp, space, kind, version, shard, range, packing, checksum } = self;
+        let Stamp { identity, scope, tokens, steps, is_tainted } = stamp;
+        let Packing { encoding, is_opaque, parts, plain_bytes, coded_bytes, types } = packing;
         let fields: [&[u8]; _] = [
             &MAGIC,
             &[VERSION, *encoding as u32].map(u32::to_le_bytes).concat(),
-            &[*identity, *scope, *content, *steps].concat(),
+            &[*identity, *scope, *tokens, *steps].concat(),
             &[*space, *kind, *version, *shard].map(u32::to_le_bytes).concat(),
-            &[range.start as u64, range.end as u64, (*is_tainted).into()].map(u64::to_le_bytes).concat(),
+            &[range.start as u64, range.end as u64].map(u64::to_le_bytes).concat(),
+            &[*is_tainted, *is_opaque].map(|flag| u32::from(flag).to_le_bytes()).concat(),
             &[*parts, *plain_bytes, *coded_bytes, *types, *checksum].map(u64::to_le_bytes).concat(),
         ];
         let (fields, mut bytes) = (fields.concat(), [0; Self::BYTES]);
@@ -99,50 +88,32 @@ impl Envelope {
         })?;
         let mut fields = Fields(&bytes[MAGIC.len()..]);
         let format = fields.u32();
-        ensure!(format == VERSION, Mismatch, "the export has format version {format}, and this reads {VERSION}");
+        ensure!(
+            format == VERSION,
+            Mismatch,
+            "the export has format version {format}, and this reads {VERSION}"
+        );
         let is_sealed = bytes[SEAL_AT..] == xxh3_64(&bytes[..SEAL_AT]).to_le_bytes();
         ensure!(is_sealed, Damaged, "the export's envelope fails its checksum");
 
         let malformed = || error!(Damaged, "the export's envelope has fields that no export has");
         let encoding = Encoding::from_number(fields.u32()).ok_or_else(malformed)?;
-        let [identity, scope, content, steps] = [(); _].map(|()| fields.bytes());
+        let [identity, scope, tokens, steps] = [(); _].map(|()| fields.bytes());
         let [space, kind, version, shard] = [(); _].map(|()| fields.u32());
-        let [start, end, taint, parts, plain_bytes, coded_bytes, types, checksum] = [(); _].map(|()| fields.u64());
-        let range = start as usize..end as usize;
-        let envelope = Self {
-            subject: Subject { identity, scope, content, space, kind, version, shard, range },
-            steps,
-            is_tainted: taint != 0 || encoding.is_lossy(),
-            packing: Packing { encoding, parts, plain_bytes, coded_bytes, types },
-            checksum,
-        };
-        let is_possible = start <= end && parts > 0 && coded_bytes > 0 && envelope.encode() == *bytes;
+        let [start, end] = [(); _].map(|()| fields.u64() as usize);
+        let [is_tainted, is_opaque] = [(); _].map(|()| fields.u32() != 0);
+        let [parts, plain_bytes, coded_bytes, types, checksum] = [(); _].map(|()| fields.u64());
+        let stamp = Stamp { identity, scope, tokens, steps, is_tainted: is_tainted || encoding.is_lossy() };
+        let packing = Packing { encoding, is_opaque, parts, plain_bytes, coded_bytes, types };
+        let envelope = Self { stamp, space, kind, version, shard, range: start..end, packing, checksum };
+        let is_possible = start < end && parts > 0 && coded_bytes > 0 && envelope.encode() == *bytes;
         is_possible.then_some(envelope).ok_or_else(malformed)
     }
 
     /// The bytes after the envelope. More may follow them, as when the buffer had room to spare.
     pub(super) fn payload<'a>(&self, export: &'a [u8]) -> Result<&'a [u8]> {
-        let (size, whole) = (export.len(), Self::export_bytes(&self.packing));
+        let (size, whole) = (export.len(), self.export_bytes());
         let short = || error!(Damaged, "the export is cut short: it has {size} of its {whole} bytes");
         export.get(Self::BYTES..whole as usize).ok_or_else(short)
-    }
-}
-
-impl Subject {
-    /// Names the first way in which this is not what was `wanted`.
-    pub(super) fn check_is(&self, wanted: &Self) -> Result<()> {
-        let Self { space, shard, ref range, .. } = *self;
-        ensure!(self.identity == wanted.identity, Mismatch, "the export was made under another identity");
-        ensure!(self.scope == wanted.scope, Mismatch, "the export has another scope: its salt or adapters differ");
-        ensure!(
-            (space, self.kind, self.version) == (wanted.space, wanted.kind, wanted.version),
-            Mismatch,
-            "the export is of space {space}, and the request names space {}",
-            wanted.space
-        );
-        ensure!(shard == wanted.shard, Mismatch, "the export is of shard {shard}, and the request names shard {}", wanted.shard);
-        ensure!(*range == wanted.range, Mismatch, "the export's range is {range:?}, and the request's {:?}", wanted.range);
-        ensure!(self.content == wanted.content, Mismatch, "the export is of other tokens or media than the sequence's");
-        Ok(())
     }
 }

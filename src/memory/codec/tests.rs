@@ -34,11 +34,15 @@ fn samples<F: Float>() -> Vec<u8> {
             bytes.extend(&(magnitude | if rng.bool() { F::SIGN } else { 0 }).to_le_bytes()[..F::BYTES]);
         }
     }
-    bytes.extend([F::NAN, F::INFINITY, 0].iter().flat_map(|it| it.to_le_bytes()[..F::BYTES].repeat(ELEMENTS)));
+    bytes
+        .extend([F::NAN, F::INFINITY, 0].iter().flat_map(|it| it.to_le_bytes()[..F::BYTES].repeat(ELEMENTS)));
     bytes
 }
 
-fn round_trip<F: Float, const BITS: usize>([decode, encode]: [super::Kernel; 2], plain: &[u8]) -> [Vec<u8>; 2] {
+fn round_trip<F: Float, const BITS: usize>(
+    [decode, encode]: [super::Kernel; 2],
+    plain: &[u8],
+) -> [Vec<u8>; 2] {
     let (plain_bytes, coded_bytes) = sizes::<F, BITS>();
     let (mut coded, mut back) = (vec![0; plain.len() / plain_bytes * coded_bytes], vec![0; plain.len()]);
     // SAFETY: the kernels are portable, or `kernels` checked the processor.
@@ -54,10 +58,12 @@ fn check<F: Float, const BITS: usize>() {
     let portable = round_trip::<F, BITS>([decode::<F, BITS>, encode::<F, BITS>], &plain);
     assert!(portable == round_trip::<F, BITS>(kernels::<F, BITS>(), &plain), "the two paths differ");
 
-    let values = |bytes: &[u8]| -> Vec<_> { bytes.chunks(F::BYTES).map(|it| value::<F>(F::read(it))).collect() };
+    let values =
+        |bytes: &[u8]| -> Vec<_> { bytes.chunks(F::BYTES).map(|it| value::<F>(F::read(it))).collect() };
     for (before, after) in values(&plain).chunks(ELEMENTS).zip(values(&portable[1]).chunks(ELEMENTS)) {
         let peak = before.iter().filter(|it| it.is_finite()).fold(0f64, |peak, it| peak.max(it.abs()));
-        let steps = if BITS == 8 { 254.0 } else { 14.0 } - if before.iter().all(|it| it.is_finite()) { 0.0 } else { 2.0 };
+        let steps = if BITS == 8 { 254.0 } else { 14.0 }
+            - if before.iter().all(|it| it.is_finite()) { 0.0 } else { 2.0 };
         // The bound of docs/snapshots.md.
         let rounding = (peak * 0.5f64.powi(F::FRACTION_BITS as i32 + 1)).max(value::<F>(1) / 2.0);
         let bound = peak / steps + peak * 0.5f64.powi(22) + rounding;
