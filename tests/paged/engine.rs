@@ -40,6 +40,12 @@ impl Geometry {
         (0..self.counts[0]).flat_map(|layer| (0..self.counts[1]).map(move |part| (layer, part)))
     }
 
+    /// Of each plane in a page.
+    pub fn plane_bytes(&self) -> impl Iterator<Item = usize> {
+        let elements = |(layer, part)| self.counts_of(layer, part)[3..].iter().product::<u64>();
+        self.parts().map(move |part| (elements(part) * self.element.size()) as usize)
+    }
+
     /// A page's elements in stored order.
     fn elements(&self, page: u32) -> impl Iterator<Item = Index> {
         self.parts().flat_map(move |(layer, part)| {

@@ -11,7 +11,7 @@ use crate::{
     engine::{Engine, Geometry},
 };
 
-const KEYS_AND_VALUES: &[(&str, &str)] = &[
+pub const KEYS_AND_VALUES: &[(&str, &str)] = &[
     ("vLLM LBHNC", "LBGHNKD"),
     ("vLLM LBNHC", "LBNGHKD"),
     ("vLLM LHBNC", "LGHBNKD"),
@@ -49,7 +49,7 @@ const SPLIT_MLA: &[(&str, &str)] = &[
     ("SGLang page_first_direct", "K|BLND"),
 ];
 
-fn small_geometry(rng: &mut Rng) -> Geometry {
+pub fn small_geometry(rng: &mut Rng) -> Geometry {
     let counts =
         [rng.u64(1..4), 2, rng.u64(3..6), rng.u64(1..5), rng.u64(1..3), rng.u64(1..4), rng.u64(1..9)];
     let element = rng.choice([Element::Bytes, Element::F16, Element::Bf16, Element::F32]).unwrap();

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod engine;
+mod exports;
 mod layouts;
 mod refusals;
 mod transfers;
