@@ -148,7 +148,9 @@ impl Codec {
                     &self.0[self.0.partition_point(|stretch| stretch.ranges[output].end <= at)];
                 let (origin, end) = (ranges[output].start, ranges[output].end.min(range.end));
                 let first = (at - origin) / group_bytes[output];
-                let count = ((end - origin).div_ceil(group_bytes[output]) - first).min(STEP_GROUPS);
+                // Steps keep to a grid, so that few of them span two runs and have to be packed.
+                let count = ((end - origin).div_ceil(group_bytes[output]) - first)
+                    .min(STEP_GROUPS - first % STEP_GROUPS);
                 let (start, size) =
                     (ranges[input].start + first * group_bytes[input], count * group_bytes[input]);
                 let groups =

@@ -35,6 +35,8 @@ pub(super) const STRIPE_BYTES: u64 = 128 << 10;
 /// Waking another thread pays off for a copy of this size.
 const SHARE_FROM_BYTES: u64 = 1 << 20;
 const BYTES_PER_THREAD: u64 = 256 << 10;
+/// A thread takes this many stripes in a row, which keeps the processor's prefetcher going.
+pub(super) const STRIPES_AT_ONCE: u64 = 8;
 /// A smaller object is likely to be used from the cache, and does little harm there.
 const STREAM_FROM_BYTES: u64 = 32 << 10;
 /// Short runs are packed this many bytes at a time, which stay in the core's own cache.
@@ -220,17 +222,25 @@ impl Copier {
     /// Adds up what `run` gives for each of the stripes, which have `len` bytes in all.
     pub(super) fn sum(&self, stripes: u64, len: u64, run: impl Fn(u64) -> Result<u64> + Sync) -> Result<u64> {
         let helpers = self.helpers.max_threads().min((len / BYTES_PER_THREAD).saturating_sub(1) as usize);
+        let add_up =
+            |mut range: Range<u64>| range.try_fold(0u64, |sum, index| Ok(sum.wrapping_add(run(index)?)));
         if helpers == 0 || len < SHARE_FROM_BYTES {
-            return (0..stripes).try_fold(0u64, |sum, index| Ok(sum.wrapping_add(run(index)?)));
+            return add_up(0..stripes);
         }
         let (next, done, sum) = (AtomicU64::new(0), AtomicU64::new(0), AtomicU64::new(0));
         let failure = Mutex::new(None);
         self.share(helpers, &|| {
-            while let Some(index) = Some(next.fetch_add(1, Relaxed)).filter(|&index| index < stripes) {
-                match run(index) {
+            // Near the end they go one at a time, so that the threads finish together.
+            let count = |first| {
+                if stripes - first > 4 * STRIPES_AT_ONCE * helpers as u64 { STRIPES_AT_ONCE } else { 1 }
+            };
+            while let Ok(first) =
+                next.fetch_update(Relaxed, Relaxed, |at| (at < stripes).then(|| at + count(at)))
+            {
+                match add_up(first..first + count(first)) {
                     Ok(hash) => {
                         sum.fetch_add(hash, Relaxed);
-                        done.fetch_add(1, Relaxed);
+                        done.fetch_add(count(first), Relaxed);
                     }
                     Err(error) => {
                         next.store(stripes, Relaxed);

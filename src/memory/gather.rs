@@ -59,32 +59,29 @@ pub unsafe fn move_row(row: Row, packed: *mut u8, direction: Direction) {
 ///
 /// Safety: as `move_row`.
 pub unsafe fn stream_row(row: Row, packed: *mut u8) {
-    if (row.address | row.stride | row.run_bytes).is_multiple_of(LINE_BYTES as u64) {
-        let size = row.run_bytes as usize;
-        // SAFETY: by this function's contract, and each run is whole aligned lines.
-        each_run(row, size, packed, |run, packed| unsafe { arch::stream(packed, run, size) });
-    } else if row.run_bytes >= LONG_RUN_BYTES {
-        let size = row.run_bytes as usize;
+    let size = row.run_bytes as usize;
+    if row.run_bytes >= LONG_RUN_BYTES {
         // SAFETY: by this function's contract; the three parts tile the run, and the middle is aligned lines.
         each_run(row, size, packed, |run, packed| unsafe {
             let head = run.addr().wrapping_neg() % LINE_BYTES;
             let tail = size - (size - head) % LINE_BYTES;
             ptr::copy_nonoverlapping(packed, run, head);
-            arch::stream(packed.add(head), run.add(head), tail - head);
+            arch::stream_long(packed.add(head), run.add(head), tail - head);
             ptr::copy_nonoverlapping(packed.add(tail), run.add(tail), size - tail);
         });
+    } else if (row.address | row.stride | row.run_bytes).is_multiple_of(LINE_BYTES as u64) {
+        // SAFETY: by this function's contract, and each run is whole aligned lines.
+        each_run(row, size, packed, |run, packed| unsafe { arch::stream(packed, run, size) });
     } else {
         // SAFETY: by this function's contract.
         unsafe { move_row(row, packed, Direction::Scatter) };
     }
 }
 
-/// SSE2 is on every x86-64 processor, so it can be inlined, and it is as fast as memory.
+/// SSE2 is on every x86-64 processor, so it can be inlined.
 #[cfg(target_arch = "x86_64")]
 mod arch {
-    use std::arch::x86_64::{_MM_HINT_T0, _mm_loadu_si128, _mm_prefetch, _mm_stream_si128};
-
-    use super::{BYTES_AHEAD, LINE_BYTES};
+    use std::arch::x86_64::*;
 
     pub fn prefetch(address: *const u8) {
         // SAFETY: a prefetch never faults.
@@ -93,19 +90,31 @@ mod arch {
 
     /// Safety: as `copy_nonoverlapping`, of whole lines to an aligned destination.
     pub unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
-        for line in 0..len / LINE_BYTES {
-            prefetch(from.wrapping_add(line * LINE_BYTES + BYTES_AHEAD));
-            for offset in [0, 16, 32, 48].map(|within| line * LINE_BYTES + within) {
-                // SAFETY: by this function's contract.
-                unsafe { _mm_stream_si128(to.add(offset).cast(), _mm_loadu_si128(from.add(offset).cast())) };
+        for offset in (0..len).step_by(16) {
+            // SAFETY: by this function's contract.
+            unsafe { _mm_stream_si128(to.add(offset).cast(), _mm_loadu_si128(from.add(offset).cast())) };
+        }
+    }
+
+    /// As `stream`. Wider stores gain a tenth, where the run is long enough to pay for a call.
+    pub unsafe fn stream_long(from: *const u8, to: *mut u8, len: usize) {
+        #[target_feature(enable = "avx")]
+        unsafe fn wide(from: *const u8, to: *mut u8, len: usize) {
+            for offset in (0..len / 32).map(|index| index * 32) {
+                // SAFETY: by `stream`'s contract.
+                unsafe {
+                    _mm256_stream_si256(to.add(offset).cast(), _mm256_loadu_si256(from.add(offset).cast()))
+                };
             }
         }
+        // SAFETY: by this function's contract, and the processor has what is used.
+        unsafe { if is_x86_feature_detected!("avx") { wide(from, to, len) } else { stream(from, to, len) } }
     }
 }
 
 #[cfg(not(target_arch = "x86_64"))]
 mod arch {
-    pub use std::ptr::copy_nonoverlapping as stream;
+    pub use std::ptr::{copy_nonoverlapping as stream, copy_nonoverlapping as stream_long};
 
     pub fn prefetch(_: *const u8) {}
 }

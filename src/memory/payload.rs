@@ -7,7 +7,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::{
     Copier, Encoding, Extent, Mover, Pages, Pool, ReadOnly, Segments, Source, Writable,
     codec::{Codec, Form},
-    copy::{STRIPE_BYTES, sum_stripe},
+    copy::{STRIPE_BYTES, STRIPES_AT_ONCE, sum_stripe},
 };
 use crate::{Result, error::ensure, op::Control};
 
@@ -104,7 +104,9 @@ impl Packing {
         let (stripes, count) = (self.coded_bytes.div_ceil(STRIPE_BYTES), parts.end - parts.start);
         // From the end, so that an import's write starts with what its check left in the processor's cache.
         copier.sum(count * stripes, count * self.plain_bytes, |index| {
-            let (part, stripe) = (parts.end - 1 - index / stripes, stripes - 1 - index % stripes);
+            let within = index % STRIPES_AT_ONCE;
+            let task = (count * stripes - (index - within)).saturating_sub(STRIPES_AT_ONCE) + within;
+            let (part, stripe) = (parts.start + task / stripes, task % stripes);
             Ok(xxh3_64_with_seed(&hash(part, stripe)?.to_le_bytes(), part))
         })
     }

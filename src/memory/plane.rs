@@ -8,14 +8,14 @@ use crate::{
     error::{ensure, error},
 };
 
-/// What a plane's bytes hold, if the engine says.
+/// What a plane's bytes hold, if the engine says. The numbers enter lossy exports.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Element {
     #[default]
-    Bytes,
-    F16,
-    Bf16,
-    F32,
+    Bytes = 0,
+    F16 = 1,
+    Bf16 = 2,
+    F32 = 3,
 }
 
 impl Element {

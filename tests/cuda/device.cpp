@@ -141,6 +141,46 @@ void a_load_follows_the_engines_event_and_leads_its_stream() {
     CHECK(load.wait_layer(3, 60000) && load.finish().n_good == 3);
 }
 
+// A pool over the mirror shows what the host makes of the same bytes. The pages take more than a staging slot.
+void exports_pass_through_the_device(uint32_t encoding) {
+    const Session session(directory);
+    const Rig source({3, 1, MIB}, 1), target({3, 4096, 256, 64}, 2);
+    const auto typed = [&](const Rig &rig, bool is_on_device) {
+        const uint64_t size = rig.geometry.size();
+        auto planes = rig.geometry.planes(is_on_device ? kvloft::register_cuda(session.store, 0, rig.device.get(), size)
+                                                       : session.store.register_region(rig.mirror.get(), size));
+        for (auto &plane : planes) plane.element = KVLOFT_ELEMENT_F16;
+        return kvloft::Pool(session.store, planes, Geometry::pages);
+    };
+    auto step = kvloft::detail::sized<kvloft_step>();
+    step.kind = KVLOFT_STEP_PREFILL;
+    step.n_tokens = sources.size();
+    OK(kvloft_sequence_advance(session.sequence.handle(), &step));
+    const auto from = typed(source, true), to = typed(target, true), host = typed(source, false);
+    kvloft::SpaceState space(session.cache, session.sequence);
+    const auto sizing = space.pages(host, sources).size(encoding);
+    std::vector<uint8_t> expected(sizing.size), exported(sizing.size);
+    space.snapshot(sizing, expected).wait();
+    space.pages(from, sources).demote(sizing, exported).wait();
+    CHECK(exported == expected);
+
+    const Bytes before = target.blocks(targets);
+    exported.back() ^= 1;
+    CHECK(throws(KVLOFT_ERROR_DAMAGED, "payload", [&] { space.pages(to, targets).promote(exported).wait(); }));
+    CHECK(target.blocks(targets) == before);
+    {
+        Gate gate(target.stream);
+        target.enqueue_fill(3);
+        const auto promote = space.after(target.stream.mark()).promote(expected);
+        CHECK(!promote.wait_for(std::chrono::milliseconds(40)).done);
+        CHECK(kvloft_sequence_free(session.sequence.handle()) == KVLOFT_ERROR_BUSY);
+        gate.open();
+        promote.wait();
+    }
+    space.pages(host, targets).after(nullptr).restore(expected).wait();
+    CHECK(target.blocks(targets) == source.geometry.blocks(source.mirror.get(), targets));
+}
+
 void the_callers_context_is_left_alone() {
     const Session session(directory);
     const Rig rig(ordinary, 1);
@@ -192,6 +232,8 @@ int main(int argc, char **argv) {
     transfers_in_both_directions_share_the_staging();
     a_save_waits_for_the_engines_event();
     a_load_follows_the_engines_event_and_leads_its_stream();
+    exports_pass_through_the_device(KVLOFT_ENCODING_LOSSLESS);
+    exports_pass_through_the_device(KVLOFT_ENCODING_Q8);
     the_callers_context_is_left_alone();
     memory_that_is_not_on_the_device_is_refused();
 }
