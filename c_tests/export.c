@@ -127,6 +127,35 @@ static void a_lossy_demote_comes_back_tainted(uint32_t encoding, size_t group_by
     OK(kvloft_sequence_free(sequence));
 }
 
+// Engines often set these modes for speed.
+static void a_thread_that_flushes_subnormals_gets_the_same_bytes(void) {
+#ifdef __x86_64__
+    const unsigned ordinary = __builtin_ia32_stmxcsr(), flushing = ordinary | 0x8040;
+    static const uint32_t tiny = 3, back = 4;
+    uint64_t seed = 2;
+    for (uint32_t at = 0; at < ELEMENTS; at++) {
+        const uint32_t bits = (uint32_t)next_random(&seed) >> (2 + at / 32 % 30);
+        memcpy(memory + tiny * ELEMENTS + at, &bits, 4);
+    }
+    kvloft_sequence *sequence = sequence_of(4);
+    kvloft_digest exported[2], imported[2];
+    for (int flushes = 0; flushes < 2; flushes++) {
+        kvloft_export_request request = export_of(sequence, KVLOFT_EXPORT_DEMOTE, KVLOFT_ENCODING_Q8);
+        kvloft_import_request import = import_of(sequence, KVLOFT_IMPORT_PROMOTE);
+        request.pages = &tiny, import.pages = &back, request.n_pages = import.n_pages = 1;
+        const size_t payload = size_up(&request).size - KVLOFT_ENVELOPE_BYTES;
+        __builtin_ia32_ldmxcsr(flushes ? flushing : ordinary);
+        OK(kvloft_export(cache, &request, NULL));
+        OK(kvloft_import(cache, &import, NULL));
+        __builtin_ia32_ldmxcsr(ordinary);
+        OK(kvloft_digest_bytes(buffer + KVLOFT_ENVELOPE_BYTES, payload, &exported[flushes]));
+        OK(kvloft_digest_bytes(memory + back * ELEMENTS, PAGE, &imported[flushes]));
+    }
+    CHECK(memcmp(exported, exported + 1, sizeof *exported) == 0 && memcmp(imported, imported + 1, sizeof *imported) == 0);
+    OK(kvloft_sequence_free(sequence));
+#endif
+}
+
 static void bad_requests_write_nothing(void) {
     kvloft_sequence *sequence = sequence_of(10);
     kvloft_export_request good = export_of(sequence, KVLOFT_EXPORT_DEMOTE, KVLOFT_ENCODING_LOSSLESS), bad;
@@ -263,6 +292,7 @@ int main(int argc, char **argv) {
     a_snapshot_restores_into_a_fresh_sequence();
     a_lossy_demote_comes_back_tainted(KVLOFT_ENCODING_Q8, 36, 1.001f / 254);
     a_lossy_demote_comes_back_tainted(KVLOFT_ENCODING_Q4, 20, 1.001f / 14);
+    a_thread_that_flushes_subnormals_gets_the_same_bytes();
     bad_requests_write_nothing();
     finished_operations_leave_the_queue();
     a_cancelled_import_is_all_or_nothing();
