@@ -27,7 +27,8 @@ static kvloft_pool *pool_over(kvloft_region region) {
 }
 
 static kvloft_status try_step(kvloft_sequence *sequence, uint32_t kind, size_t first, size_t count) {
-    const kvloft_step step = {.struct_size = sizeof step, .kind = kind, .first_token = first, .n_tokens = count};
+    const kvloft_step step = {
+        .struct_size = sizeof step, .kind = kind, .first_token = first, .n_tokens = count};
     return kvloft_sequence_advance(sequence, &step);
 }
 
@@ -54,14 +55,26 @@ static kvloft_export_info size_up(kvloft_export_request *request) {
 }
 
 static kvloft_export_request export_of(kvloft_sequence *sequence, uint32_t action, uint32_t encoding) {
-    return (kvloft_export_request){.struct_size = sizeof(kvloft_export_request), .timeout_ms = 60000, .sequence = sequence,
-                                   .action = action, .encoding = encoding, .pool = pool, .pages = low, .n_pages = 3};
+    return (kvloft_export_request){.struct_size = sizeof(kvloft_export_request),
+                                   .timeout_ms = 60000,
+                                   .sequence = sequence,
+                                   .action = action,
+                                   .encoding = encoding,
+                                   .pool = pool,
+                                   .pages = low,
+                                   .n_pages = 3};
 }
 
 static kvloft_import_request import_of(kvloft_sequence *sequence, uint32_t action) {
-    return (kvloft_import_request){.struct_size = sizeof(kvloft_import_request), .timeout_ms = 60000, .sequence = sequence,
-                                   .action = action, .pool = pool, .pages = high, .n_pages = 3,
-                                   .buffer = buffer, .buffer_size = 4 * PAGE};
+    return (kvloft_import_request){.struct_size = sizeof(kvloft_import_request),
+                                   .timeout_ms = 60000,
+                                   .sequence = sequence,
+                                   .action = action,
+                                   .pool = pool,
+                                   .pages = high,
+                                   .n_pages = 3,
+                                   .buffer = buffer,
+                                   .buffer_size = 4 * PAGE};
 }
 
 static void clear_high_pages(void) { memset(memory + 5 * ELEMENTS, 0, 3 * PAGE); }
@@ -73,7 +86,8 @@ static bool is_zero(const void *data, size_t size) {
 static bool high_pages_are_within(float bound) {
     for (size_t index = 0; index < 3; index++)
         for (size_t at = 0; at < ELEMENTS; at++)
-            if (!(fabsf(memory[high[index] * ELEMENTS + at] - memory[low[index] * ELEMENTS + at]) <= bound)) return false;
+            if (!(fabsf(memory[high[index] * ELEMENTS + at] - memory[low[index] * ELEMENTS + at]) <= bound))
+                return false;
     return true;
 }
 
@@ -97,7 +111,8 @@ static void a_snapshot_restores_into_a_fresh_sequence(void) {
     buffer[sized.size - 1] ^= 1;
     OK(kvloft_import(cache, &import, &op));
     done = finish(op);
-    CHECK(done.status == KVLOFT_ERROR_DAMAGED && strstr(kvloft_last_error(), "payload") && done.bytes_moved == 0);
+    CHECK(done.status == KVLOFT_ERROR_DAMAGED && strstr(kvloft_last_error(), "payload") &&
+          done.bytes_moved == 0);
     CHECK(state_of(fresh).valid_tokens == 0 && is_zero(memory + 5 * ELEMENTS, 3 * PAGE));
     buffer[sized.size - 1] ^= 1;
     OK(kvloft_import(cache, &import, &op));
@@ -151,7 +166,8 @@ static void a_thread_that_flushes_subnormals_gets_the_same_bytes(void) {
         OK(kvloft_digest_bytes(buffer + KVLOFT_ENVELOPE_BYTES, payload, &exported[flushes]));
         OK(kvloft_digest_bytes(memory + back * ELEMENTS, PAGE, &imported[flushes]));
     }
-    CHECK(memcmp(exported, exported + 1, sizeof *exported) == 0 && memcmp(imported, imported + 1, sizeof *imported) == 0);
+    CHECK(memcmp(exported, exported + 1, sizeof *exported) == 0 &&
+          memcmp(imported, imported + 1, sizeof *imported) == 0);
     OK(kvloft_sequence_free(sequence));
 #endif
 }
@@ -162,7 +178,8 @@ static void bad_requests_write_nothing(void) {
     kvloft_op *op;
     size_up(&good);
     memset(buffer, 0, good.buffer_size);
-#define REFUSED(change, code, cause) (bad = good, change, FAILS(kvloft_export(cache, &bad, &op), code, cause), CHECK(!op))
+#define REFUSED(change, code, cause) \
+    (bad = good, change, FAILS(kvloft_export(cache, &bad, &op), code, cause), CHECK(!op))
     REFUSED(bad.generation++, STALE, "generation");
     REFUSED(bad.buffer_size--, INVALID, "the buffer has");
     REFUSED(bad.buffer = NULL, INVALID, "buffer is NULL");
@@ -181,7 +198,8 @@ static void bad_requests_write_nothing(void) {
     REFUSED((void)0, BUSY, "step in progress");
     CHECK(is_zero(buffer, good.buffer_size) && state_of(sequence).demoted_tokens == 0);
     kvloft_export_info info = {.struct_size = sizeof info};
-    FAILS(kvloft_export_describe(buffer, good.buffer_size, &info), DAMAGED, "do not begin as a kvloft export");
+    FAILS(kvloft_export_describe(buffer, good.buffer_size, &info), DAMAGED,
+          "do not begin as a kvloft export");
     FAILS(kvloft_export_describe(NULL, 0, &info), DAMAGED, "cut short");
     OK(kvloft_sequence_free(sequence));
 }
@@ -191,7 +209,8 @@ static void finished_operations_leave_the_queue(void) {
     static kvloft_op *ops[4200];
     kvloft_sequence *sequence = sequence_of(3);
     char state[] = "recurrent", back[sizeof state];
-    kvloft_export_request request = {.struct_size = sizeof request, .sequence = sequence, .state = state, .state_size = sizeof state};
+    kvloft_export_request request = {
+        .struct_size = sizeof request, .sequence = sequence, .state = state, .state_size = sizeof state};
     kvloft_op_state done = {.struct_size = sizeof done};
     size_up(&request);
     for (size_t index = 0; index < COUNT(ops); index++) {
@@ -200,8 +219,12 @@ static void finished_operations_leave_the_queue(void) {
         CHECK(done.retired && done.status == KVLOFT_OK);
     }
     for (size_t index = 0; index < COUNT(ops); index++) OK(kvloft_op_free(ops[index]));
-    const kvloft_import_request import = {.struct_size = sizeof import, .sequence = sequence, .state = back, .state_size = sizeof back,
-                                          .buffer = buffer, .buffer_size = request.buffer_size};
+    const kvloft_import_request import = {.struct_size = sizeof import,
+                                          .sequence = sequence,
+                                          .state = back,
+                                          .state_size = sizeof back,
+                                          .buffer = buffer,
+                                          .buffer_size = request.buffer_size};
     OK(kvloft_import(cache, &import, NULL));
     CHECK(strcmp(back, state) == 0);
     request.encoding = KVLOFT_ENCODING_Q8;
@@ -234,7 +257,8 @@ static void a_cancelled_import_is_all_or_nothing(void) {
             CHECK(is_zero(memory + 5 * ELEMENTS, 3 * PAGE));
             cancelled++;
         } else {
-            CHECK(state.status == KVLOFT_OK && state_of(fresh).valid_tokens == 10 && high_pages_are_within(0));
+            CHECK(state.status == KVLOFT_OK && state_of(fresh).valid_tokens == 10 &&
+                  high_pages_are_within(0));
         }
         OK(kvloft_sequence_free(fresh));
         CHECK(round < 1000);
@@ -245,7 +269,8 @@ static void a_failed_write_leaves_no_claim_on_the_state(const char *directory) {
     char path[4096];
     snprintf(path, sizeof path, "%s/pages", directory);
     CHECK(ftruncate(open(path, O_RDWR | O_CREAT, 0600), PAGES * PAGE) == 0);
-    kvloft_pool *read_only = pool_over((kvloft_region){.memory_type = KVLOFT_MEMORY_FILE, .device_id = open(path, O_RDONLY)});
+    kvloft_pool *read_only =
+        pool_over((kvloft_region){.memory_type = KVLOFT_MEMORY_FILE, .device_id = open(path, O_RDONLY)});
     kvloft_sequence *sequence = sequence_of(10);
     kvloft_export_request request = export_of(sequence, KVLOFT_EXPORT_DEMOTE, KVLOFT_ENCODING_LOSSLESS);
     size_up(&request);
@@ -267,7 +292,11 @@ static void resident_pages_are_not_overwritten(void) {
     size_up(&request);
     OK(kvloft_export(cache, &request, NULL));
     uint32_t freed;
-    const kvloft_publish_request publish = {.struct_size = sizeof publish, .sequence = sequence, .pages = high, .n_pages = 1, .out_freed = &freed};
+    const kvloft_publish_request publish = {.struct_size = sizeof publish,
+                                            .sequence = sequence,
+                                            .pages = high,
+                                            .n_pages = 1,
+                                            .out_freed = &freed};
     kvloft_publish_result result = {.struct_size = sizeof result};
     OK(kvloft_cache_publish(cache, &publish, &result, NULL));
     const kvloft_import_request import = import_of(fresh, KVLOFT_IMPORT_RESTORE);
@@ -286,7 +315,8 @@ int main(int argc, char **argv) {
     pool = pool_over((kvloft_region){.memory_type = KVLOFT_MEMORY_HOST, .data = memory});
     const kvloft_field identity = {"weights", "test", 4};
     const kvloft_resident_options resident = {.struct_size = sizeof resident, .pool = pool};
-    const kvloft_cache_options options = {.struct_size = sizeof options, .block_tokens = BLOCK, .resident = &resident};
+    const kvloft_cache_options options = {
+        .struct_size = sizeof options, .block_tokens = BLOCK, .resident = &resident};
     OK(kvloft_cache_open(&identity, 1, &options, &cache));
 
     a_snapshot_restores_into_a_fresh_sequence();

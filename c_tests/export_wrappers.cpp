@@ -13,7 +13,8 @@ static kvloft::Sequence computed(const kvloft::Cache &cache, std::string_view bl
 }
 
 static void opaque_state_moves_to_another_sequence(const kvloft::Cache &cache) {
-    const auto sequence = computed(cache, "ab"), fresh = cache.sequence(prompt("abc")), other = cache.sequence(prompt("ax"));
+    const auto sequence = computed(cache, "ab"), fresh = cache.sequence(prompt("abc")),
+               other = cache.sequence(prompt("ax"));
     const Bytes state{1, 2, 3, 4, 5};
     const auto source = kvloft::SpaceState(cache, sequence).bytes(state.data(), state.size());
     const auto sizing = source.size();
@@ -22,7 +23,8 @@ static void opaque_state_moves_to_another_sequence(const kvloft::Cache &cache) {
     THROWS(source.restore(exported), INVALID, "read-only");
 
     Bytes back(kvloft::describe_export(exported).state_size);
-    THROWS(kvloft::SpaceState(cache, other).bytes(back.data(), back.size()).restore(exported), MISMATCH, "other tokens");
+    THROWS(kvloft::SpaceState(cache, other).bytes(back.data(), back.size()).restore(exported), MISMATCH,
+           "other tokens");
     kvloft::SpaceState(cache, fresh).bytes(back.data(), back.size()).timeout(10s).restore(exported).wait();
     CHECK(back == state);
 }
@@ -30,7 +32,8 @@ static void opaque_state_moves_to_another_sequence(const kvloft::Cache &cache) {
 static void pages_are_demoted_and_promoted(const kvloft::Store &store, const kvloft::Cache &cache) {
     static float memory[4][32];
     std::fill_n(memory[1], 32, 0.5f);
-    const std::vector<kvloft::Plane> planes{{0, {store.register_region(memory, sizeof memory), 0}, 128, 128, {}, KVLOFT_ELEMENT_F32}};
+    const std::vector<kvloft::Plane> planes{
+        {0, {store.register_region(memory, sizeof memory), 0}, 128, 128, {}, KVLOFT_ELEMENT_F32}};
     const kvloft::Pool pool(store, planes, 4);
     const auto sequence = computed(cache, "ab");
     auto block = kvloft::SpaceState(cache, sequence).range(4, 8).pages(pool, Numbers{1});

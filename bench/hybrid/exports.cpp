@@ -45,7 +45,8 @@ void write_elements(uint8_t *state, uint64_t size, const Type &type) {
         std::memcpy(&bits, &value, 4);
         if (type.bytes == 4) reinterpret_cast<uint32_t *>(state)[index] = bits;
         else if (&type != &f16) reinterpret_cast<uint16_t *>(state)[index] = bits >> 16;
-        else reinterpret_cast<uint16_t *>(state)[index] = (bits >> 16 & 0x8000) | ((bits >> 13) - (112 << 10));
+        else
+            reinterpret_cast<uint16_t *>(state)[index] = (bits >> 16 & 0x8000) | ((bits >> 13) - (112 << 10));
     }
 }
 
@@ -111,7 +112,8 @@ public:
         std::shuffle(pages_.begin(), pages_.end(), std::mt19937(1));
         const uint64_t region = store_.register_region(state, what.size);
         std::vector<kvloft_tensor> tensors;
-        for (uint64_t layer = 0; layer < layers; layer++) tensors.push_back({region, what.size / layers * layer});
+        for (uint64_t layer = 0; layer < layers; layer++)
+            tensors.push_back({region, what.size / layers * layer});
         const kvloft::Shape shape{static_cast<uint32_t>(pages_.size()), layers, 2,
                                   part_elements * what.type.bytes, what.type.element};
         pool_ = std::make_unique<kvloft::Pool>(store_, KVLOFT_ORDER_LAYER_PART_PAGE, tensors, shape);
@@ -172,9 +174,11 @@ int main(int argc, char **argv) {
         for (int round = 0; round < (flags.quick ? 5 : 7); round++)
             for (const bool is_lone : {false, true}) {
                 const auto plain = [&](uint8_t *to, const uint8_t *from) {
-                    return bench::seconds([&] { memcpy_on_threads(to, from, what.size, is_lone ? 1 : threads); });
+                    return bench::seconds(
+                        [&] { memcpy_on_threads(to, from, what.size, is_lone ? 1 : threads); });
                 };
-                // The peer's copies come between ours, so that no side finds its source in a processor's cache.
+                // The peer's copies come between ours, so that no side finds its source in a processor's
+                // cache.
                 ours[true][is_lone].push_back((is_lone ? lone : shared).export_seconds(buffer));
                 peer[true][is_lone].push_back(plain(copy, state));
                 ours[false][is_lone].push_back((is_lone ? lone : shared).import_seconds(buffer));
@@ -182,9 +186,12 @@ int main(int argc, char **argv) {
             }
         const std::string against = what.encoding ? "memcpy-source" : "memcpy";
         for (const bool exports : {true, false}) {
-            const auto row = [&](const char *suffix, bool is_lone, bool is_peer_lone, const std::string &name) {
-                report.row(what.name(exports) + suffix, "GB/s", what.size / bench::median(ours[exports][is_lone]) / 1e9,
-                           what.size / bench::median(peer[exports][is_peer_lone]) / 1e9, name, bench::Better::Higher);
+            const auto row = [&](const char *suffix, bool is_lone, bool is_peer_lone,
+                                 const std::string &name) {
+                report.row(what.name(exports) + suffix, "GB/s",
+                           what.size / bench::median(ours[exports][is_lone]) / 1e9,
+                           what.size / bench::median(peer[exports][is_peer_lone]) / 1e9, name,
+                           bench::Better::Higher);
             };
             row("", false, true, against);
             row(", one thread", true, true, "report:" + against);

@@ -96,15 +96,27 @@ mod arch {
         }
     }
 
-    /// As `stream`. Wider stores gain a tenth, where the run is long enough to pay for a call.
+    /// As `stream`, for a run that is long enough to pay for a call. Wider stores gain a tenth, and so does
+    /// taking its four quarters in turn, which keeps more reads in flight.
     pub unsafe fn stream_long(from: *const u8, to: *mut u8, len: usize) {
         #[target_feature(enable = "avx")]
         unsafe fn wide(from: *const u8, to: *mut u8, len: usize) {
-            for offset in (0..len / 32).map(|index| index * 32) {
-                // SAFETY: by `stream`'s contract.
-                unsafe {
-                    _mm256_stream_si256(to.add(offset).cast(), _mm256_loadu_si256(from.add(offset).cast()))
-                };
+            const TURN_BYTES: usize = 256;
+            const QUARTERS_FROM_BYTES: usize = 24 << 10;
+            // SAFETY: by `stream`'s contract.
+            let vector = |at| unsafe {
+                _mm256_stream_si256(to.add(at).cast(), _mm256_loadu_si256(from.add(at).cast()))
+            };
+            let quarter = if len < QUARTERS_FROM_BYTES { 0 } else { len / (4 * TURN_BYTES) * TURN_BYTES };
+            for turn in 0..quarter / TURN_BYTES {
+                for start in [0, 1, 2, 3].map(|index| index * quarter + turn * TURN_BYTES) {
+                    for index in 0..TURN_BYTES / 32 {
+                        vector(start + index * 32);
+                    }
+                }
+            }
+            for index in quarter / 8..len / 32 {
+                vector(index * 32);
             }
         }
         // SAFETY: by this function's contract, and the processor has what is used.

@@ -141,14 +141,16 @@ void a_load_follows_the_engines_event_and_leads_its_stream() {
     CHECK(load.wait_layer(3, 60000) && load.finish().n_good == 3);
 }
 
-// A pool over the mirror shows what the host makes of the same bytes. The pages take more than a staging slot.
+// A pool over the mirror shows what the host makes of the same bytes. The pages take more than a staging
+// slot.
 void exports_pass_through_the_device(uint32_t encoding) {
     const Session session(directory);
     const Rig source({3, 1, MIB}, 1), target({3, 4096, 256, 64}, 2);
     const auto typed = [&](const Rig &rig, bool is_on_device) {
         const uint64_t size = rig.geometry.size();
-        auto planes = rig.geometry.planes(is_on_device ? kvloft::register_cuda(session.store, 0, rig.device.get(), size)
-                                                       : session.store.register_region(rig.mirror.get(), size));
+        auto planes =
+            rig.geometry.planes(is_on_device ? kvloft::register_cuda(session.store, 0, rig.device.get(), size)
+                                             : session.store.register_region(rig.mirror.get(), size));
         for (auto &plane : planes) plane.element = KVLOFT_ELEMENT_F16;
         return kvloft::Pool(session.store, planes, Geometry::pages);
     };
@@ -166,7 +168,8 @@ void exports_pass_through_the_device(uint32_t encoding) {
 
     const Bytes before = target.blocks(targets);
     exported.back() ^= 1;
-    CHECK(throws(KVLOFT_ERROR_DAMAGED, "payload", [&] { space.pages(to, targets).promote(exported).wait(); }));
+    CHECK(
+        throws(KVLOFT_ERROR_DAMAGED, "payload", [&] { space.pages(to, targets).promote(exported).wait(); }));
     CHECK(target.blocks(targets) == before);
     {
         Gate gate(target.stream);

@@ -15,8 +15,8 @@ inline ExportInfo describe_export(Span<const uint8_t> bytes) {
     return info;
 }
 
-// One space of a sequence, and where the engine keeps it. It borrows all that it is given. An operation borrows
-// only the state's bytes, the export's and the event, until it has retired.
+// One space of a sequence, and where the engine keeps it. It borrows all that it is given. An operation
+// borrows only the state's bytes, the export's and the event, until it has retired.
 class SpaceState {
 public:
     SpaceState(const Cache &cache, const Sequence &sequence, uint32_t space = 0) noexcept
@@ -88,7 +88,8 @@ private:
         return Operation(op);
     }
     Operation submit_import(uint32_t action, Span<const uint8_t> exported) const {
-        if (request_.state && !writable_) throw Error(KVLOFT_ERROR_INVALID, "the state's bytes are read-only");
+        if (request_.state && !writable_)
+            throw Error(KVLOFT_ERROR_INVALID, "the state's bytes are read-only");
         auto request = detail::sized<kvloft_import_request>();
         request.timeout_ms = request_.timeout_ms;
         request.sequence = request_.sequence;
