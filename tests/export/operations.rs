@@ -208,3 +208,25 @@ fn a_cache_without_a_store_demotes_resident_pages() {
     engine.import(Promote, (&sequence, &last), &[5, 6], &export).unwrap();
     assert!(engine.bytes(&[5, 6]) == engine.bytes(&[1, 2]));
 }
+
+#[test]
+fn threads_move_different_spaces_of_one_sequence() {
+    let engine = Engine::new(&[Paged, Ring, Recurrent]);
+    let sequence = engine.computed(1, 4);
+    let (clean, start) = (sequence.status(0).unwrap(), std::sync::Barrier::new(3));
+    let cycle = |space: u32| {
+        let (of, mut pages, bytes) = (portion(space, 0..4), [[space], [space + 8]], engine.bytes(&[space]));
+        start.wait();
+        for _ in 0..200 {
+            let export = engine.export(Demote, (&sequence, &of), &pages[0], Lossless).unwrap();
+            engine.scribble(&pages[0], 1);
+            let import = engine.begin_import(Promote, (&sequence, &of), &pages[1], &export).unwrap();
+            engine.cache.import(import, &control()).unwrap();
+            pages.reverse();
+        }
+        assert_eq!(engine.bytes(&pages[0]), bytes);
+    };
+    std::thread::scope(|scope| (0..3).for_each(|space| drop(scope.spawn(move || cycle(space)))));
+    let after = sequence.status(0).unwrap();
+    assert_eq!((after.generation, after.provenance), (clean.generation + 400, clean.provenance));
+}
