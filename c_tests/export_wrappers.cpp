@@ -5,10 +5,7 @@ using Bytes = std::vector<uint8_t>;
 
 static kvloft::Sequence computed(const kvloft::Cache &cache, std::string_view blocks) {
     auto sequence = cache.sequence(prompt(blocks));
-    auto step = kvloft::detail::sized<kvloft_step>();
-    step.kind = KVLOFT_STEP_PREFILL;
-    step.n_tokens = blocks.size() * block_tokens;
-    OK(kvloft_sequence_advance(sequence.handle(), &step));
+    sequence.advance(KVLOFT_STEP_PREFILL, 0, blocks.size() * block_tokens);
     return sequence;
 }
 

@@ -99,10 +99,7 @@ public:
                                      kvloft::CacheOptions().block_tokens(block_tokens).store(store_))),
           sequence_(cache_.sequence(std::vector<uint32_t>(pages_.size() * block_tokens, 7))),
           space_(cache_, sequence_) {
-        auto step = kvloft::detail::sized<kvloft_step>();
-        step.kind = KVLOFT_STEP_PREFILL;
-        step.n_tokens = pages_.size() * block_tokens;
-        kvloft::check(kvloft_sequence_advance(sequence_.handle(), &step));
+        sequence_.advance(KVLOFT_STEP_PREFILL, 0, pages_.size() * block_tokens);
         space_.timeout(std::chrono::minutes(5));
         if (&what.type == &opaque) {
             space_.bytes(state, what.size);

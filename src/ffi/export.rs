@@ -30,9 +30,10 @@ pub const KVLOFT_ENCODING_Q8: u32 = 1;
 /// As Q8, with 4 bits an element.
 pub const KVLOFT_ENCODING_Q4: u32 = 2;
 
-/// Leaves the sequence as it is.
+/// Leaves the state as it is.
 pub const KVLOFT_EXPORT_SNAPSHOT: u32 = 0;
-/// Frees the range when it is done: the engine may reuse its pages, and the sequence lacks it until a promote.
+/// Frees the range when it is done: the sequence lacks it until a promote, and the engine may reuse those of
+/// its pages that were not published.
 pub const KVLOFT_EXPORT_DEMOTE: u32 = 1;
 
 /// One space of a sequence, where the engine keeps its state, and where the export goes.

@@ -144,7 +144,7 @@ void a_load_follows_the_engines_event_and_leads_its_stream() {
 // A pool over the mirror shows what the host makes of the same bytes. The pages take more than a staging
 // slot.
 void exports_pass_through_the_device(uint32_t encoding) {
-    const Session session(directory);
+    Session session(directory);
     const Rig source({3, 1, MIB}, 1), target({3, 4096, 256, 64}, 2);
     const auto typed = [&](const Rig &rig, bool is_on_device) {
         const uint64_t size = rig.geometry.size();
@@ -154,10 +154,7 @@ void exports_pass_through_the_device(uint32_t encoding) {
         for (auto &plane : planes) plane.element = KVLOFT_ELEMENT_F16;
         return kvloft::Pool(session.store, planes, Geometry::pages);
     };
-    auto step = kvloft::detail::sized<kvloft_step>();
-    step.kind = KVLOFT_STEP_PREFILL;
-    step.n_tokens = sources.size();
-    OK(kvloft_sequence_advance(session.sequence.handle(), &step));
+    session.sequence.advance(KVLOFT_STEP_PREFILL, 0, sources.size());
     const auto from = typed(source, true), to = typed(target, true), host = typed(source, false);
     kvloft::SpaceState space(session.cache, session.sequence);
     const auto sizing = space.pages(host, sources).size(encoding);

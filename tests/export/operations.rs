@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use kvloft::{
     ErrorKind::{Busy, Invalid, Mismatch, Stale, Timeout, Unsupported},
-    cache::{CacheOptions, Envelope, Marks, Motion::*, Portion, ResidentOptions, Step},
+    cache::{CacheOptions, Envelope, Marks, Motion::*, Portion, ResidentOptions, Save, Step},
     key::SpaceKind::*,
     memory::{Element, Encoding::*, Packing},
     op::Control,
@@ -44,6 +44,8 @@ fn one_operation_runs_on_a_space_and_the_sequence_waits() {
     refused(sequence.begin_step(), Busy, "an operation is running");
     refused(sequence.trim(0), Busy, "an operation is running");
     refused(sequence.fork(), Busy, "an operation is running");
+    let save = engine.cache.save(&sequence, Save::default(), &engine.pool.read(&[0]).unwrap(), &control());
+    refused(save.prefix.result, Busy, "an operation is running");
     engine.export(Snapshot, (&sequence, &portion(1, 0..4)), &[0], Lossless).unwrap();
     drop(running);
     assert_eq!(sequence.status(0).unwrap(), before);
@@ -201,10 +203,10 @@ fn a_cache_without_a_store_demotes_resident_pages() {
     let (sequence, last) = (engine.computed(1, 12), portion(0, 4..12));
     engine
         .cache
-        .publish_pages(&sequence, 0, &mut [0, 1, 2], Marks { classes: 1, priority: 0 }, None)
+        .publish_pages(&sequence, (0, 0), &mut [0, 1, 2], Marks { classes: 1, priority: 0 }, None)
         .unwrap();
     let export = engine.export(Demote, (&sequence, &last), &[1, 2], Lossless).unwrap();
-    assert_eq!(sequence.pages().unwrap()[..], [0]);
+    assert_eq!(sequence.pages(0).unwrap()[..], [0]);
     engine.import(Promote, (&sequence, &last), &[5, 6], &export).unwrap();
     assert!(engine.bytes(&[5, 6]) == engine.bytes(&[1, 2]));
 }

@@ -148,7 +148,7 @@ impl Cache {
 
     fn check_portion(&self, sequence: &Sequence, &Portion { space, shard, .. }: &Portion) -> Result<()> {
         self.check_sequence(sequence)?;
-        self.check_address(Address { space, shard, ..Address::default() })
+        self.check_address(Address { space, shard })
     }
 
     pub fn size_export(&self, sequence: &Sequence, portion: &Portion, packing: Packing) -> Result<Sizing> {
