@@ -51,6 +51,11 @@ impl Control {
         }
     }
 
+    /// Asks the work to stop, from any thread.
+    pub fn cancel(&self) {
+        self.cancelled.store(true, Relaxed);
+    }
+
     /// The time left, or why the work must stop.
     pub(crate) fn check(&self) -> Result<Duration> {
         if self.unstoppable.load(Relaxed) > 0 {

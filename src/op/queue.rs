@@ -85,7 +85,7 @@ pub struct Operation {
 
 impl Operation {
     pub fn cancel(&self) {
-        self.control.cancelled.store(true, Relaxed);
+        self.control.cancel();
     }
 
     pub fn wait(&self, until: Until, timeout: Duration) -> Progress {
