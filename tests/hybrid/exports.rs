@@ -73,6 +73,8 @@ fn export(request: &Request, motion: Motion, space: usize, blocks: Range<usize>,
 fn import(engine: &Engine, motion: Motion, sequence: &Sequence, parked: &Parked, rng: &mut Rng) -> Option<Vec<u32>> {
     let (cache, space) = (&engine.cache, parked.portion.space as usize);
     let numbers = engine.allocate(space, parked.pages.len())?;
+    let blank = Page { space, path: Vec::new(), is_lossy: false, steps: Vec::new() };
+    numbers.iter().for_each(|&number| engine.write(number, &blank));
     let contents = || Vec::from_iter(numbers.iter().map(|&number| engine.read(space, number)));
     let begin = |bytes, sequence: &Sequence| {
         let state = State::Pages(engine.pools[space].write(&numbers).unwrap());
@@ -101,7 +103,7 @@ fn import(engine: &Engine, motion: Motion, sequence: &Sequence, parked: &Parked,
     cache.import(begin(&parked.bytes, sequence).unwrap(), &control()).unwrap();
     if parked.is_lossy {
         // The encoding has blurred what the pages say of themselves.
-        let relabel = |(&number, page): (_, &Page)| engine.write(number, &Page { is_lossy: true, grid: 0, ..page.clone() });
+        let relabel = |(&number, page): (_, &Page)| engine.write(number, &Page { is_lossy: true, ..page.clone() });
         numbers.iter().zip(&parked.pages).for_each(relabel);
     } else {
         assert_eq!(contents(), parked.pages);
