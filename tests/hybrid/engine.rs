@@ -9,7 +9,7 @@ use std::{
 use kvloft::{
     cache::{Cache, CacheOptions, Evict, Marks, Offload, PageSet, Placed, ResidentOptions, Sequence},
     key::{Identity, Scope, Space, SpaceKind},
-    memory::{Extent, Plane, Pool, Region},
+    memory::{Element, Extent, Plane, Pool, Region},
     store::{Store, StoreOptions},
 };
 use tempfile::TempDir;
@@ -45,7 +45,11 @@ impl Engine {
     pub fn new(kinds: &[SpaceKind], offload: Offload) -> Self {
         let pool = |_| {
             let region = Region::allocate(PAGES as usize * PAGE_BYTES as usize).unwrap();
-            Pool::new(vec![Plane::new(&region, 0, PAGE_BYTES, PAGE_BYTES, 0)], PAGES).unwrap()
+            Pool::new(
+                vec![Plane { element: Element::F16, ..Plane::new(&region, 0, PAGE_BYTES, PAGE_BYTES, 0) }],
+                PAGES,
+            )
+            .unwrap()
         };
         let space = |&kind| {
             let window = if kind == SpaceKind::Window { WINDOW_BLOCKS * BLOCK_TOKENS + 1 } else { 0 };

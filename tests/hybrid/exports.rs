@@ -44,7 +44,13 @@ fn interrupt(sequence: &Sequence, rng: &mut Rng, run: impl FnOnce(&Control) -> R
 }
 
 /// `None` if the cache had refused one of the pages, so that the request lacks it.
-fn export(request: &Request, motion: Motion, space: usize, blocks: Range<usize>, rng: &mut Rng) -> Option<Parked> {
+fn export(
+    request: &Request,
+    motion: Motion,
+    space: usize,
+    blocks: Range<usize>,
+    rng: &mut Rng,
+) -> Option<Parked> {
     let (engine, sequence, kind) = (request.engine, &request.sequence, request.engine.kinds[space]);
     let (cache, pool, held) = (&engine.cache, &engine.pools[space], sequence.pages(space as u32).unwrap());
     let numbers = held.get(blocks.clone()).filter(|numbers| !numbers.contains(&NO_PAGE))?;
@@ -53,12 +59,16 @@ fn export(request: &Request, motion: Motion, space: usize, blocks: Range<usize>,
     let may_lose = kind != SpaceKind::Recurrent && rng.u8(..4) == 0;
     let encoding = if may_lose { [Encoding::Q8, Encoding::Q4][rng.usize(..2)] } else { Encoding::Lossless };
 
-    let sizing = cache.size_export(sequence, &portion, Packing::of_pages(pool, numbers.len(), encoding).unwrap()).unwrap();
+    let sizing = cache
+        .size_export(sequence, &portion, Packing::of_pages(pool, numbers.len(), encoding).unwrap())
+        .unwrap();
     let (mut bytes, before) = (vec![0; sizing.envelope.export_bytes() as usize], statuses(engine, sequence));
     let pages = numbers.iter().map(|&number| engine.read(space, number)).collect();
     loop {
         let state = State::Pages(pool.read(numbers).unwrap());
-        let export = cache.begin_export(motion, (sequence, &portion), (encoding, sizing.generation), state, &mut bytes).unwrap();
+        let export = cache
+            .begin_export(motion, (sequence, &portion), (encoding, sizing.generation), state, &mut bytes)
+            .unwrap();
         if rng.u8(..4) > 0 {
             cache.export(export, &control()).unwrap();
             break;
@@ -70,7 +80,13 @@ fn export(request: &Request, motion: Motion, space: usize, blocks: Range<usize>,
 }
 
 /// Gives the pages that now hold the state, or `None` if there are too few.
-fn import(engine: &Engine, motion: Motion, sequence: &Sequence, parked: &Parked, rng: &mut Rng) -> Option<Vec<u32>> {
+fn import(
+    engine: &Engine,
+    motion: Motion,
+    sequence: &Sequence,
+    parked: &Parked,
+    rng: &mut Rng,
+) -> Option<Vec<u32>> {
     let (cache, space) = (&engine.cache, parked.portion.space as usize);
     let numbers = engine.allocate(space, parked.pages.len())?;
     let blank = Page { space, path: Vec::new(), is_lossy: false, steps: Vec::new() };
@@ -88,13 +104,17 @@ fn import(engine: &Engine, motion: Motion, sequence: &Sequence, parked: &Parked,
             interrupt(sequence, rng, |control| cache.import(import, control));
         }
         1 => {
-            let error = begin(&damaged, sequence).and_then(|import| cache.import(import, &control())).unwrap_err();
+            let error =
+                begin(&damaged, sequence).and_then(|import| cache.import(import, &control())).unwrap_err();
             assert!(matches!(error.kind(), ErrorKind::Damaged | ErrorKind::Mismatch), "{error}");
         }
         2 => {
             let mut path = parked.pages.last().unwrap().path.clone();
             *rng.choice(&mut path).unwrap() ^= 1;
-            assert_eq!(begin(&parked.bytes, &engine.sequence(&path)).err().unwrap().kind(), ErrorKind::Mismatch);
+            assert_eq!(
+                begin(&parked.bytes, &engine.sequence(&path)).err().unwrap().kind(),
+                ErrorKind::Mismatch
+            );
         }
         _ => {}
     }
@@ -103,7 +123,8 @@ fn import(engine: &Engine, motion: Motion, sequence: &Sequence, parked: &Parked,
     cache.import(begin(&parked.bytes, sequence).unwrap(), &control()).unwrap();
     if parked.is_lossy {
         // The encoding has blurred what the pages say of themselves.
-        let relabel = |(&number, page): (_, &Page)| engine.write(number, &Page { is_lossy: true, ..page.clone() });
+        let relabel =
+            |(&number, page): (_, &Page)| engine.write(number, &Page { is_lossy: true, ..page.clone() });
         numbers.iter().zip(&parked.pages).for_each(relabel);
     } else {
         assert_eq!(contents(), parked.pages);
@@ -120,7 +141,8 @@ fn publish(engine: &Engine, sequence: &Sequence, parked: &Parked, mut pages: Vec
 
 fn move_to_a_new_sequence(request: &mut Request, rng: &mut Rng) -> Option<()> {
     let (engine, before) = (request.engine, request.sequence.status(0).unwrap());
-    let snapshot = |space| export(request, Motion::Snapshot, space, engine.needed(space, request.blocks), rng);
+    let snapshot =
+        |space| export(request, Motion::Snapshot, space, engine.needed(space, request.blocks), rng);
     let mut all: Vec<_> = (0..engine.kinds.len()).map(snapshot).collect::<Option<_>>()?;
     request.sequence = engine.sequence(&request.path);
     disturb(engine, rng);
@@ -134,7 +156,10 @@ fn move_to_a_new_sequence(request: &mut Request, rng: &mut Rng) -> Option<()> {
     }
     let is_lossy = all.iter().any(|parked| parked.is_lossy);
     for after in statuses(engine, &request.sequence) {
-        assert_eq!((after.valid_tokens, after.is_tainted), (before.valid_tokens, before.is_tainted || is_lossy));
+        assert_eq!(
+            (after.valid_tokens, after.is_tainted),
+            (before.valid_tokens, before.is_tainted || is_lossy)
+        );
         assert_eq!(after.provenance == before.provenance, !is_lossy);
     }
     restored.sort_by_key(|(parked, _)| parked.portion.space);
@@ -143,7 +168,8 @@ fn move_to_a_new_sequence(request: &mut Request, rng: &mut Rng) -> Option<()> {
 }
 
 fn demote_and_promote(request: &Request, rng: &mut Rng) -> Option<()> {
-    let (engine, sequence, space) = (request.engine, &request.sequence, rng.usize(..request.engine.kinds.len()));
+    let (engine, sequence, space) =
+        (request.engine, &request.sequence, rng.usize(..request.engine.kinds.len()));
     let (needed, before) = (engine.needed(space, request.blocks), sequence.status(space as u32).unwrap());
     let first = rng.usize(needed.clone());
     let parked = export(request, Motion::Demote, space, first..rng.usize(first + 1..=needed.end), rng)?;
@@ -162,7 +188,8 @@ fn demote_and_promote(request: &Request, rng: &mut Rng) -> Option<()> {
 
 /// Says whether its state went out and came back.
 pub fn round_trip(request: &mut Request, rng: &mut Rng) -> bool {
-    let done = if rng.bool() { move_to_a_new_sequence(request, rng) } else { demote_and_promote(request, rng) };
+    let done =
+        if rng.bool() { move_to_a_new_sequence(request, rng) } else { demote_and_promote(request, rng) };
     request.held();
     done.is_some()
 }

@@ -17,7 +17,7 @@ use crate::{
 pub const MOST_BLOCKS: usize = 6;
 
 pub struct Request<'a> {
-    engine: &'a Engine,
+    pub engine: &'a Engine,
     pub sequence: Sequence,
     pub path: Path,
     /// How far its state has come.
