@@ -248,7 +248,7 @@ impl Cache {
         }
         for part in others {
             if provenance.origin((part.block + 1) * size).steps != part.origin.steps {
-                provenance.join(found.n_tokens, &part.origin.steps);
+                provenance.join((part.block + 1) * size, &part.origin.steps);
             }
             if part.origin.is_tainted {
                 provenance.taint(part.block * size);
