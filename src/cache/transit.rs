@@ -213,7 +213,12 @@ impl Transit {
             (Origin { steps: stamp.steps, is_tainted: false }, &mut progress.provenance);
         if others == 0 {
             *provenance = Provenance::default();
-            provenance.inherit(0, &origin);
+            // The envelope has the steps of the last block alone, and the others must not pass for having them.
+            let last = (end - 1) / self.content.model.block_tokens * self.content.model.block_tokens;
+            if last > 0 && origin != Origin::default() {
+                provenance.join(1, &origin.steps);
+            }
+            provenance.inherit(last, &origin);
         } else if provenance.origin(end).steps != origin.steps {
             provenance.join(1, &origin.steps);
         }

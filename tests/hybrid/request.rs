@@ -87,7 +87,9 @@ impl<'a> Request<'a> {
         if let Accept::Exact { step_tokens } = accept {
             let step = step_tokens / BLOCK_TOKENS;
             assert!(
-                held.iter().all(|page| page.steps == vec![step as u8; (page.path.len() - 1).div_ceil(step)])
+                held.iter().all(|page| page.steps == vec![step as u8; (page.path.len() - 1).div_ceil(step)]),
+                "steps of {step} blocks in {:?} got {held:?}",
+                self.engine.kinds
             );
         }
     }
