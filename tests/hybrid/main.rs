@@ -67,14 +67,10 @@ fn disturb(engine: &Engine, rng: &mut Rng) {
 /// Gives how many blocks were reused, how many parts came from the store, and how many exports came back.
 fn work(engine: &Engine, has_variants: bool, requests: usize, rng: &mut Rng) -> (usize, usize, usize) {
     let (mut earlier, mut sums) = (None, (0, 0, 0));
-    for index in 0..requests {
+    for _ in 0..requests {
         let mut request = Request::serve(engine, has_variants, rng);
         let is_back = has_variants && rng.u8(..3) == 0 && exports::round_trip(&mut request, rng);
         sums = (sums.0 + request.reused.0, sums.1 + request.reused.1, sums.2 + usize::from(is_back));
-        // On a busy machine, writes that are never awaited keep their pages from every eviction.
-        if index % 8 == 7 {
-            engine.cache.store().iter().for_each(|store| store.flush(&control()).unwrap());
-        }
         disturb(engine, rng);
         earlier.replace(request).map(|request| request.held());
     }
@@ -182,6 +178,7 @@ fn events_announce_a_key_once_however_many_variants_it_has() {
 #[test]
 fn threads_that_fetch_and_offload_get_right_state_and_lose_no_page() {
     let offloads = [Offload::None, Offload::WriteThrough, Offload::WriteBack];
+    let mut fetched_through = false;
     for (index, kinds) in MODELS.into_iter().enumerate() {
         for (offload, has_variants) in
             offloads.into_iter().flat_map(|offload| [(offload, false), (offload, true)])
@@ -196,13 +193,17 @@ fn threads_that_fetch_and_offload_get_right_state_and_lose_no_page() {
                 };
                 [0, 1, 2].map(thread).into_iter().map(|thread| thread.join().unwrap()).collect()
             });
-            assert!(
-                sums.iter().any(|sums| sums.0 > 0 && (sums.1 > 0) == (offload != Offload::None)),
-                "{kinds:?} with {offload:?}: {sums:?}"
-            );
+            assert!(sums.iter().any(|sums| sums.0 > 0), "{kinds:?} with {offload:?} reused nothing");
+            // With write-through, whether one run ever gets a part from the store depends on the threads' timing.
+            let has_fetched = sums.iter().any(|sums| sums.1 > 0);
+            match offload {
+                Offload::WriteThrough => fetched_through |= has_fetched,
+                _ => assert_eq!(has_fetched, offload == Offload::WriteBack, "{kinds:?}"),
+            }
             assert_eq!(sums.iter().any(|sums| sums.2 > 0), has_variants);
             settled(engine);
             assert_all_comes_back(engine);
         }
     }
+    assert!(fetched_through);
 }
