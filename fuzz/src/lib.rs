@@ -1,6 +1,7 @@
 //! A fuzz target for each parser. `cargo test` runs them briefly from fixed seeds, and `scripts/fuzz` under
 //! libFuzzer.
 
+mod export;
 #[path = "../../cli/src/json_lines.rs"]
 mod json_lines;
 mod routing;
@@ -20,7 +21,7 @@ pub struct Target {
 }
 
 pub const TARGETS: &[Target] =
-    &[text::URL, text::TRACE, table::TABLE, routing::EVENTS, routing::DUMP, routing::FILTER];
+    &[text::URL, text::TRACE, table::TABLE, routing::EVENTS, routing::DUMP, routing::FILTER, export::ENVELOPE];
 
 /// `body` and its checksum, without which no input would get past the first check.
 fn sealed(body: &[u8]) -> Vec<u8> {
