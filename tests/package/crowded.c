@@ -22,7 +22,7 @@ int main(int argc, char **argv) {
     OK(kvloft_records_start(records, &options));
     CHECK(neighbour_panic() == 1 && put_seeded(store, "a", 100, 1) == KVLOFT_ITEM_DONE);
     OK(kvloft_records_stop(0));
-    OK(kvloft_records_read(records, NULL, 0, count_record, &count, NULL));
+    OK(kvloft_records_read(records, NULL, 0, count_record, &count, &(uint64_t){0}));
     CHECK(count > 0 && sqlite3_memory_highwater(0) == 0);
 
     sqlite3 *own;
