@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# Set-up that the scripts share. Each need_* is quick when its work is done, writes only under .work/,
-# and prints only on stderr.
+# Set-up that the scripts share. Each need_* is quick when its work is done, writes only under .work/
+# but for need_debian, and prints only on stderr.
 set -euo pipefail
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
@@ -37,6 +37,13 @@ need_conda() {
     say "installing $*"
     quietly python "$ROOT/scripts/conda_install.py" "$prefix" "$WORK/conda-cache" "$@"
     echo "$*" >"$prefix/specs"
+}
+
+# need_debian COMMAND PACKAGE...: installs the packages if the command is missing, or ends the suite as skipped.
+need_debian() {
+    command -v "$1" >/dev/null && return 0
+    say "installing ${*:2}"
+    quietly sh -c 'apt-get update && apt-get install -y --no-install-recommends "$@"' sh "${@:2}" || exit 77
 }
 
 # Builds kvloft and installs it in $PREFIX.

@@ -31,7 +31,7 @@ need_mooncake() {
 need_private_network() {
     need_namespaces
     export PATH=$PATH:/usr/sbin:/sbin
-    command -v ip >/dev/null || quietly sh -c 'apt-get update && apt-get install -y iproute2' || exit 77
+    need_debian ip iproute2
 }
 
 # Runs a command in a network of its own, with only loopback up: Mooncake's client listens on every

@@ -133,6 +133,13 @@ impl Engine {
         if lacking > 0 {
             self.evict(space, lacking);
         }
+        // Pages that are still being written through cannot be evicted yet.
+        if let Some(store) =
+            self.cache.store().ok().filter(|_| self.free.lock().unwrap()[space].len() < count)
+        {
+            store.flush(&crate::control()).unwrap();
+            self.evict(space, lacking);
+        }
         let free = &mut self.free.lock().unwrap()[space];
         (free.len() >= count).then(|| std::iter::from_fn(|| free.pop_first()).take(count).collect())
     }

@@ -178,7 +178,6 @@ fn events_announce_a_key_once_however_many_variants_it_has() {
 #[test]
 fn threads_that_fetch_and_offload_get_right_state_and_lose_no_page() {
     let offloads = [Offload::None, Offload::WriteThrough, Offload::WriteBack];
-    let mut fetched_through = false;
     for (index, kinds) in MODELS.into_iter().enumerate() {
         for (offload, has_variants) in
             offloads.into_iter().flat_map(|offload| [(offload, false), (offload, true)])
@@ -194,16 +193,14 @@ fn threads_that_fetch_and_offload_get_right_state_and_lose_no_page() {
                 [0, 1, 2].map(thread).into_iter().map(|thread| thread.join().unwrap()).collect()
             });
             assert!(sums.iter().any(|sums| sums.0 > 0), "{kinds:?} with {offload:?} reused nothing");
-            // With write-through, whether one run ever gets a part from the store depends on the threads' timing.
-            let has_fetched = sums.iter().any(|sums| sums.1 > 0);
-            match offload {
-                Offload::WriteThrough => fetched_through |= has_fetched,
-                _ => assert_eq!(has_fetched, offload == Offload::WriteBack, "{kinds:?}"),
-            }
+            assert_eq!(
+                sums.iter().any(|sums| sums.1 > 0),
+                offload != Offload::None,
+                "{kinds:?} with {offload:?}"
+            );
             assert_eq!(sums.iter().any(|sums| sums.2 > 0), has_variants);
             settled(engine);
             assert_all_comes_back(engine);
         }
     }
-    assert!(fetched_through);
 }
