@@ -1,6 +1,6 @@
 //! Making a lease's stored parts resident, with one load however many requests want them.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::SeqCst};
 
 use super::{Cache, Lease, Load, Marks, Placed, resident::Publisher};
 use crate::{
@@ -50,6 +50,7 @@ impl Cache {
         self.check_loadable(&pages)?;
         let mut load = Load::new(&lease, own.parts.start, &pages)?;
         load.after = after;
+        lease.resident()?.unfetched.fetch_or(u32::from(parts > 0) << space, SeqCst);
         Ok(Fetch { lease, space, first_block: own.first_block, pages, load, marks })
     }
 
@@ -102,6 +103,9 @@ impl Cache {
             drop(turn);
             self.write_back(&who.departed, timeout);
             *placed = result?;
+            if placed.duplicates + placed.stored == lease.parts_of(space)?.parts.len() {
+                part.unfetched.fetch_and(!(1 << space), SeqCst);
+            }
         }
         loaded.result
     }

@@ -1,6 +1,13 @@
 //! A pinned match. While the engine imports one part, a helper thread verifies the next.
 
-use std::{ops::Range, sync::Arc};
+use std::{
+    borrow::Cow,
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::SeqCst},
+    },
+};
 
 use parking_lot::Mutex;
 
@@ -43,6 +50,8 @@ pub(super) struct ResidentPart {
     pub hold: Hold,
     /// The same blocks, and those that a fetch has added.
     pub fetched: Mutex<Option<Hold>>,
+    /// A bit for each space that a fetch was asked for, until all its parts are resident.
+    pub unfetched: AtomicU32,
 }
 
 /// A match's resident pages, and its parts in the store, by space and then by block.
@@ -117,7 +126,8 @@ impl Lease {
             ahead: Arc::new(Mutex::new(Ahead::Unasked)),
         };
         (self.n_tokens, self.provenance) = (n_tokens, provenance);
-        self.resident = hold.map(|hold| ResidentPart { hold, fetched: Mutex::default() });
+        self.resident =
+            hold.map(|hold| ResidentPart { hold, fetched: Mutex::default(), unfetched: 0.into() });
         self.parts = parts.into_iter().map(part).collect();
     }
 
@@ -136,7 +146,7 @@ impl Lease {
 
     /// The sequence takes on the lease's state, and holds its resident pages, fetched ones included.
     pub fn lend_to(&self, sequence: &Sequence) -> Result<()> {
-        let (own, other, length) = (&self.content, &sequence.content, self.n_tokens);
+        let (own, other, mut length) = (&self.content, &sequence.content, self.n_tokens);
         let is_alike =
             || length <= sequence.n_tokens() && own.chain.digest_at(length) == other.chain.digest_at(length);
         ensure!(
@@ -146,17 +156,23 @@ impl Lease {
         );
         let mut progress = sequence.progress.lock();
         progress.check_idle()?;
+        let mut provenance = Cow::Borrowed(&self.provenance);
         if let Some(part) = &self.resident {
             let fetched =
                 part.fetched.try_lock().ok_or_else(|| error!(Busy, "the lease is being fetched"))?;
             let hold = fetched.as_ref().unwrap_or(&part.hold);
+            if part.unfetched.load(SeqCst) != 0 {
+                ensure!(!own.model.is_hybrid(), Stale, "a fetch fell short, so the lease resumes nothing");
+                length = hold.blocks * own.model.block_tokens;
+                provenance.to_mut().seed(length);
+            }
             // With no blocks to hold, the tenant's root tells of a purge before loaded parts are published.
             if hold.blocks == 0 && !self.parts.is_empty() && progress.hold.is_none() {
                 progress.hold = Some(hold.share()?);
             }
             hold.lend_to(&mut progress.hold)?;
         }
-        progress.seed(&own.model, length, &self.provenance);
+        progress.seed(&own.model, length, &provenance);
         if !self.parts.is_empty() {
             progress.loading = self.loading.lock().take();
         }

@@ -167,6 +167,7 @@ impl Progress {
     pub fn rewind(&mut self, model: &Model, n_tokens: usize) -> Result<()> {
         self.check_rewind(model, n_tokens)?;
         self.keep_blocks(n_tokens / model.block_tokens)?;
+        let is_cut = n_tokens < self.longest();
         for space in self.spaces.iter_mut().filter(|space| space.valid.end > n_tokens) {
             space.valid = space.valid.start.min(n_tokens)..n_tokens;
             space.boundaries.retain(|&at| at <= n_tokens);
@@ -174,6 +175,10 @@ impl Progress {
             space.generation += 1;
         }
         self.provenance.trim(n_tokens);
+        // Inherited blocks may be a mix of variants, and unreported steps are not the ones that were cut.
+        if is_cut && (self.provenance.ends_inherited() || !self.is_tracked) {
+            self.provenance.seed(n_tokens);
+        }
         Ok(())
     }
 
@@ -202,7 +207,8 @@ impl Progress {
             self.provenance.compute(step.compute, start..end);
         }
         if step.is_lossy {
-            self.provenance.taint(start);
+            // The next step would drop a taint that begins where it does.
+            self.provenance.taint(start.min(end.saturating_sub(1)));
         }
         for (index, declared) in model.stateful() {
             let space = &mut self.spaces[index];
@@ -244,7 +250,7 @@ impl Progress {
             return provenance.tainted_from().into_iter().for_each(|first| self.provenance.taint(first));
         }
         // The pages that it holds already stay in use.
-        let kept = self.provenance.tainted_from().filter(|&first| first < self.longest().min(n_tokens));
+        let kept = self.provenance.tainted_from().filter(|&first| first < self.longest());
         self.provenance.clone_from(provenance);
         kept.into_iter().for_each(|first| self.provenance.taint(first));
         for (index, space) in model.stateful() {

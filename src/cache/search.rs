@@ -212,7 +212,7 @@ impl Cache {
         }
         self.charge(&mut lease, &parts, leased.as_ref().map_or(0, |leased| leased.new_bytes))?;
         let (hold, inherited) = leased.map(|leased| (leased.hold, leased.provenance)).unzip();
-        let provenance = match wanted.exact {
+        let mut provenance = match wanted.exact {
             Some(Exact { mut plan, .. }) => {
                 plan.trim(found.n_tokens);
                 plan
@@ -223,6 +223,13 @@ impl Cache {
                 &found,
             ),
         };
+        // A rank cannot see whether its leader's pages are tainted.
+        if wanted.takes_tainted && range.start > 0 {
+            let seen = sequence.progress.lock().longest();
+            if seen < range.start * self.block_tokens() {
+                provenance.taint(seen);
+            }
+        }
         if self.model.is_hybrid() || provenance.tainted_from().is_some() {
             sequence.progress.lock().note_acquire(&found, &provenance);
         }
@@ -242,17 +249,24 @@ impl Cache {
         let leading = spine.or(parts.first().map(|part| part.space as usize));
         let (blocks, others): (Vec<_>, Vec<_>) =
             parts.iter().partition(|part| Some(part.space as usize) == leading);
+        let held_taint = provenance.tainted_from();
         for part in blocks {
             provenance.trim(part.block * size);
             provenance.inherit(part.block * size, &part.origin);
         }
-        for part in others {
-            if provenance.origin((part.block + 1) * size).steps != part.origin.steps {
-                provenance.join(found.n_tokens, &part.origin.steps);
-            }
-            if part.origin.is_tainted {
-                provenance.taint(part.block * size);
-            }
+        // With no paged space, the lease also holds the resident blocks at which the parts lie.
+        held_taint.into_iter().for_each(|first| provenance.taint(first));
+        let differs =
+            |part: &&StoredPart| provenance.origin((part.block + 1) * size).steps != part.origin.steps;
+        let mut foreign: Vec<_> = others.iter().copied().filter(differs).collect();
+        foreign.sort_by_key(|part| part.block);
+        // A fetch puts a part beside its block, so from the first such part on no block may pass for exact.
+        for (nth, part) in foreign.iter().enumerate() {
+            provenance
+                .join(if nth == 0 { (part.block + 1) * size } else { found.n_tokens }, &part.origin.steps);
+        }
+        for part in others.iter().filter(|part| part.origin.is_tainted) {
+            provenance.taint(part.block * size);
         }
         provenance.seed(found.n_tokens);
         provenance

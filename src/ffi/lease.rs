@@ -333,7 +333,8 @@ pub unsafe extern "C" fn kvloft_lease_renew(
 
 /// Says that a sequence which begins with the same tokens goes on from the lease. Every space is then valid to
 /// its length, with its provenance and taint. The sequence holds the lease's resident pages, fetched ones
-/// included, with no time limit. A lease of 0 is no error.
+/// included, with no time limit. After a fetch that fell short, the length is that of the resident pages, and
+/// for a hybrid model it is `KVLOFT_ERROR_STALE`. A lease of 0 is no error.
 ///
 /// Threads: any. Ends `lease` if it succeeds. Keeps no pointer.
 #[unsafe(no_mangle)]

@@ -107,6 +107,11 @@ impl Provenance {
         self.tainted_from
     }
 
+    /// Whether its last step is another sequence's, with no seed behind it.
+    pub fn ends_inherited(&self) -> bool {
+        self.links.last().is_some_and(|link| matches!(link.step, Step::Inherited(_) | Step::Joined(_)))
+    }
+
     fn links_below(&self, n_tokens: usize) -> usize {
         self.links.partition_point(|link| link.start < n_tokens)
     }

@@ -1,6 +1,7 @@
 //! Spaces, variants and offload together, with seeded random requests against a plain account of the pages.
 
 mod engine;
+mod orders;
 mod request;
 
 use std::{collections::BTreeSet, sync::Barrier, time::Duration};

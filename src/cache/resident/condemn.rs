@@ -11,7 +11,7 @@ use super::{
     plan::Choice,
     tree::{HAS_ENTRY, Id, NONE, Tree, halves},
 };
-use crate::key::SpaceKind;
+use crate::key::{SpaceKind, Tenant};
 
 /// An entry or a tail, and the blocks that are of no use without it.
 struct Sentence {
@@ -170,12 +170,23 @@ impl Tree {
         (waiting, self.condemn(Choice { target, most, ..choice }, index, is_busy))
     }
 
+    /// Walks each block once, however many entries lie on a chain.
+    fn remembered_tenant(&self, id: Id, known: &mut FxHashMap<Id, Tenant>) -> Tenant {
+        let unknown: Vec<_> = self.lineage(id).take_while(|id| !known.contains_key(id)).collect();
+        let above = unknown.last().map_or(id, |&last| self.node(last).parent);
+        let tenant = known.get(&above).copied().unwrap_or_else(|| self.tenant(id));
+        known.extend(unknown.into_iter().map(|id| (id, tenant)));
+        tenant
+    }
+
     /// All the pages of a verdict's entries and blocks, each space's heads first.
     pub fn condemned(&self, verdict: &Verdict) -> Vec<Departed> {
         let (mut departed, mut seen) = (Vec::new(), FxHashSet::default());
+        let mut tenants = FxHashMap::default();
         for Sentence { id, top, doomed } in verdict.sentences.iter().rev() {
-            let tenant = self.tenant(*id);
-            let mut blocks = if doomed.is_empty() { Vec::new() } else { self.subtree(*top) };
+            let tenant = self.remembered_tenant(*id, &mut tenants);
+            let is_covered = doomed.is_empty() || seen.contains(&(None, *top));
+            let mut blocks = if is_covered { Vec::new() } else { self.subtree(*top) };
             blocks.retain(|&id| seen.insert((None, id)));
             departed.extend(blocks.iter().filter_map(|&id| self.departure(tenant, id, None)));
             for (index, slots) in self.slots.iter().enumerate() {

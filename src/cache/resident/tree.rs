@@ -336,8 +336,6 @@ impl Tree {
     pub fn free(&mut self, id: Id) {
         if self.node(id).class != PURGED {
             self.hide(id);
-        } else if self.is_hybrid() {
-            self.empty_paged_slots(id);
         }
         self.unlink(id);
         self.node_mut(id).next_sibling = std::mem::replace(&mut self.first_free, id);
@@ -381,7 +379,11 @@ impl Tree {
             }
             node.last_use = self.now;
             self.pinned -= 1;
-            id = node.parent;
+            let (parent, is_purged) = (node.parent, node.class == PURGED);
+            if is_purged {
+                self.empty_paged_slots(id);
+            }
+            id = parent;
         }
     }
 
