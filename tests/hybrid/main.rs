@@ -3,6 +3,7 @@
 
 mod engine;
 mod exports;
+mod orders;
 mod request;
 
 use std::{collections::BTreeSet, sync::Barrier, time::Duration};
