@@ -15,6 +15,7 @@ pub mod key;
 pub mod memory;
 pub mod op;
 pub mod policy;
+pub mod records;
 pub mod store;
 #[allow(unsafe_code)]
 mod sys;

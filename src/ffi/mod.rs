@@ -50,3 +50,7 @@ mod replica;
 mod index;
 
 mod selection;
+
+mod metrics;
+
+mod records;

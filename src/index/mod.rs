@@ -5,6 +5,7 @@ mod exact;
 pub mod filter;
 #[allow(unsafe_code)]
 mod lock;
+mod observe;
 mod random;
 mod select;
 mod stream;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 use exact::{State, Tree, Writer};
 use filter::Filter;
 use lock::SplitLock;
+use observe::Observer;
 pub use select::{Candidate, Choice, Selection};
 pub use stream::{Outcome, Position, Report};
 
@@ -98,14 +100,16 @@ pub struct Index {
     lock: SplitLock<State, Tree>,
     block_tokens: usize,
     feeds_filter: bool,
+    observer: Observer,
 }
 
 impl Index {
     pub fn new(options: Options) -> Result<Self> {
         let (block_tokens, feeds_filter) = (options.block_tokens, options.filter.is_some());
         check_block_tokens(block_tokens)?;
+        let observer = Observer::new(&options);
         let (state, tree) = State::new(options, random_seed()?);
-        Ok(Self { lock: SplitLock::new(state, tree), block_tokens, feeds_filter })
+        Ok(Self { lock: SplitLock::new(state, tree), block_tokens, feeds_filter, observer })
     }
 
     /// Opens an index with the contents of a [`dump`](Self::dump).
@@ -139,13 +143,16 @@ impl Index {
             let member = writer.join(worker)?;
             writer.insert(member, tier, parent, ids, blocks).map_err(|rejection| {
                 writer.state.counters.rejected[rejection.fault as usize] += 1;
+                self.observer.rejected(worker, rejection.fault);
                 rejection.error
             })
         })?
+        .inspect(|()| self.observer.wrote())
     }
 
     /// Unknown ids are counted, and do not stop the rest.
     pub fn remove(&self, worker: Worker, tier: Tier, ids: &[u64]) -> Result<()> {
+        self.observer.wrote();
         self.write(|writer| match writer.member(worker) {
             Some(member) => writer.remove(member, tier, ids),
             None => writer.state.counters.unknown_removals += ids.len() as u64,
@@ -170,11 +177,13 @@ impl Index {
         let batch = match event::decode(payload) {
             Ok(batch) => batch,
             Err(error) => {
+                self.observer.unreadable(worker);
                 return self.write(|writer| writer.state.counters.unreadable_batches += 1).and(Err(error));
             }
         };
         let worker = Worker { rank: batch.rank.unwrap_or(worker.rank), ..worker };
         let report = self.write(|writer| writer.apply(worker, position, &batch))??;
+        self.observer.applied(&report);
         if let Some(error) = &report.first_rejection {
             tracing::warn!("{worker}: {} events rejected; the first is {error}", report.rejected);
         } else if report.outcome == Outcome::Gap {
@@ -187,11 +196,11 @@ impl Index {
     /// many there are. If that is more than `rows` has room for, nothing is written. Allocates nothing.
     #[inline]
     pub fn query(&self, prompt: Prompt<'_>, rows: &mut [Overlap]) -> Result<usize> {
-        Ok(match prompt {
-            Prompt::Hashes(mut hashes) => self.lock.read()?.query(&mut hashes, rows),
+        self.observer.query(|| match prompt {
+            Prompt::Hashes(mut hashes) => Ok(self.lock.read()?.query(&mut hashes, rows)),
             Prompt::Tokens(tokens) => {
                 let mut hashes = LazyHashes::new(tokens, self.block_tokens)?;
-                self.lock.read()?.query(&mut hashes, rows)
+                Ok(self.lock.read()?.query(&mut hashes, rows))
             }
         })
     }

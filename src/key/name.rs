@@ -25,6 +25,13 @@ impl<'a> Name<'a> {
     pub fn as_bytes(self) -> &'a [u8] {
         self.0
     }
+
+    /// The block, if it is one of the cache's names.
+    pub(crate) fn block_key(self) -> Option<Key> {
+        let mut parts = self.0.split(|&byte| byte == b'/');
+        let digits = parts.next().filter(|&first| first == CACHE_PREFIX.as_bytes()).and(parts.nth(2))?;
+        Some(Key(u128::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()?.to_be_bytes()))
+    }
 }
 
 /// A name that owns its bytes.

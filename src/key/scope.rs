@@ -50,6 +50,14 @@ impl Tenant {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Key(pub [u8; 16]);
 
+impl Key {
+    /// The last 8 bytes, which are all that the eviction policy and the records know of it.
+    #[inline]
+    pub(crate) fn tail(self) -> u64 {
+        (u128::from_le_bytes(self.0) >> 64) as u64
+    }
+}
+
 impl From<&Digest> for Key {
     #[inline]
     fn from(digest: &Digest) -> Self {

@@ -1,5 +1,6 @@
 //! Work in flight: its deadline, cancellation, progress and result.
 
+mod observe;
 mod queue;
 mod workers;
 
@@ -52,6 +53,11 @@ impl Control {
         let left = self.deadline.saturating_duration_since(Instant::now());
         ensure!(!left.is_zero(), Timeout, "the timeout of {:?} passed", self.timeout);
         Ok(left)
+    }
+
+    /// The time since the call began.
+    pub(crate) fn elapsed(&self) -> Duration {
+        (self.deadline - self.timeout.min(FOREVER)).elapsed()
     }
 
     /// For a short step of the work, which gets no more than `limit`. A cancel does not reach it.

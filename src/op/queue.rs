@@ -10,8 +10,8 @@ use std::{
 
 use parking_lot::{Condvar, Mutex};
 
-use super::{Control, FOREVER, Workers};
-use crate::{Error, Result, error::ensure, sys::event::Event};
+use super::{Control, FOREVER, Workers, observe::Observer};
+use crate::{Error, Result, error::error, sys::event::Event};
 
 /// How often operations that wait for a thread are checked for a passed deadline or a cancel.
 const SWEEP_EVERY: Duration = Duration::from_millis(2);
@@ -105,7 +105,9 @@ impl Operation {
     fn run(&self) {
         let Some((work, loan)) = self.work.lock().take() else { return };
         let result = catch_unwind(AssertUnwindSafe(|| work(&self.control)));
-        self.status.lock().result = Some(result.unwrap_or_else(|panic| Err(Error::from_panic(&*panic))));
+        let result = result.unwrap_or_else(|panic| Err(Error::from_panic(&*panic)));
+        loan.shared.observer.finished(loan.lane, &result, self.control.elapsed());
+        self.status.lock().result = Some(result);
         let shared = loan.shared.clone();
         if Arc::into_inner(loan).is_none() {
             self.announce(false, &shared);
@@ -136,6 +138,7 @@ impl Drop for Loan {
         let lane = &mut state.lanes[self.lane as usize];
         if let Some(operation) = lane.operations.remove(&self.ticket) {
             lane.bytes -= u128::from(operation.bytes_total);
+            self.shared.observer.retired(self.lane, operation.bytes_total);
             operation.announce(true, &self.shared);
         }
     }
@@ -167,6 +170,7 @@ struct Shared {
     state: Mutex<State>,
     changed: Condvar,
     event: OnceLock<Event>,
+    observer: Observer,
 }
 
 impl Shared {
@@ -215,11 +219,11 @@ impl Queue {
         let mut state = self.shared.state.lock();
         let InFlight { operations, bytes } = &state.lanes[lane as usize];
         let (count, fits) = (operations.len(), bytes + u128::from(bytes_total) <= self.limits.bytes.into());
-        ensure!(
-            count < self.limits.operations && (fits || count == 0),
-            Busy,
-            "the queue is full: {count} operations with {bytes} bytes are in flight"
-        );
+        if count >= self.limits.operations || !(fits || count == 0) {
+            let cause =
+                error!(Busy, "the queue is full: {count} operations with {bytes} bytes are in flight");
+            return Err(self.shared.observer.refused(lane, cause));
+        }
         // With a thread in place, nothing below can fail.
         let (ticket, workers) = (state.next_ticket, &self.workers[lane as usize]);
         workers.start()?;
@@ -234,6 +238,7 @@ impl Queue {
             changed: Condvar::new(),
         });
         state.next_ticket += 1;
+        self.shared.observer.submitted(lane, bytes_total);
         state.lanes[lane as usize].operations.insert(ticket, operation.clone());
         state.lanes[lane as usize].bytes += u128::from(bytes_total);
         if !state.is_sweeping && state.is_backed_up() {

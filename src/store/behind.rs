@@ -10,6 +10,7 @@ use parking_lot::{Condvar, Mutex};
 use super::{
     Item, Label, Outcome,
     level::Level,
+    observe::TierObserver,
     stack::{Refs, Stack},
 };
 use crate::{
@@ -43,15 +44,15 @@ pub struct Backlog {
     state: Mutex<State>,
     changed: Condvar,
     writer: Workers,
-}
-
-impl Default for Backlog {
-    fn default() -> Self {
-        Self { state: Mutex::default(), changed: Condvar::new(), writer: Workers::new("kvloft-behind", 1) }
-    }
+    observer: Arc<TierObserver>,
 }
 
 impl Backlog {
+    pub fn new(observer: Arc<TierObserver>) -> Self {
+        let writer = Workers::new("kvloft-behind", 1);
+        Self { state: Mutex::default(), changed: Condvar::new(), writer, observer }
+    }
+
     /// How many writes are still to come, and how many were dropped.
     pub fn counts(&self) -> (u64, u64) {
         let state = self.state.lock();
@@ -75,6 +76,7 @@ impl Backlog {
     }
 
     fn finish(&self, count: usize, stored: usize) {
+        self.observer.writes_behind(0, count, count - stored);
         let mut state = self.state.lock();
         state.finished += count as u64;
         state.dropped += (count - stored) as u64;
@@ -108,8 +110,10 @@ impl Stack {
             if state.is_draining && state.waiting.len() < MAX_WAITING {
                 state.waiting.push_back(Write { label: Label::of(item), size: item.size, source });
                 state.accepted += 1;
+                backlog.observer.writes_behind(1, 0, 0);
             } else {
                 state.dropped += 1;
+                backlog.observer.writes_behind(0, 0, 1);
             }
         }
     }
@@ -158,11 +162,11 @@ impl Stack {
         let found =
             items.drain(..).zip(&borrows).filter_map(|(item, borrow)| Some(borrow.as_ref()?.as_source(item)));
         let mut copies: Vec<_> = found.collect();
-        note(
-            level.run(&mut copies.iter_mut().collect::<Refs<'_, '_>>(), |tier, items| {
-                tier.put(items, control)
-            }),
-        );
+        note(level.copy_from(
+            &self.levels[source],
+            &mut copies.iter_mut().collect::<Refs<'_, '_>>(),
+            control,
+        ));
         there_before + count_done(&copies)
     }
 }

@@ -150,8 +150,7 @@ impl Stack {
                 Landing::Private(buffer) => Item::with_bytes(item.name, &mut buffer[..]),
             });
             let mut reads: Vec<_> = reads.collect();
-            let result = level
-                .run(&mut reads.iter_mut().collect::<Refs<'_, '_>>(), |tier, items| tier.get(items, control));
+            let result = level.get(&mut reads.iter_mut().collect::<Refs<'_, '_>>(), control);
             for (item, read) in round.iter_mut().zip(reads) {
                 // Another size or other metadata means that it was replaced since it was described.
                 let is_same = (read.size, read.metadata) == (item.size, item.metadata);
@@ -173,6 +172,7 @@ impl Stack {
                         item.outcome = Outcome::Failed;
                         // The bytes are here, so they are kept even just past the caller's deadline.
                         room.commit(&Control::new(10 * patience(item.size)))?;
+                        self.levels[level].observer.moved(&self.levels[source].observer, item);
                         if let Some(pinned) = local.pin(item) {
                             keep(item, Held::Local { level, pinned });
                         }

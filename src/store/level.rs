@@ -18,6 +18,7 @@ use super::{
     behind::Backlog,
     local::Local,
     mooncake::Mooncake,
+    observe::TierObserver,
     tier::{Items, Tier},
     url::TierUrl,
 };
@@ -52,6 +53,7 @@ pub struct Level {
     pub tier: Box<dyn Tier>,
     pub local: Option<Arc<Local>>,
     pub backlog: Backlog,
+    pub observer: Arc<TierObserver>,
     /// Copies into this tier share it, and a removal takes it, so that they cannot undo one.
     pub copying: Arc<RwLock<()>>,
     failures: AtomicU32,
@@ -76,13 +78,18 @@ impl Level {
             TierUrl::Mooncake(url) => format!("mooncake://{}", url.master),
             TierUrl::Valkey(url) => format!("redis://{}", url.server),
         };
+        let observer = TierObserver::new(match url {
+            TierUrl::Local(url) => url.path.to_string_lossy().into(),
+            _ => label.clone(),
+        });
         let named = |error: Error| error.within(format_args!("tier {label}"));
         let control = |default| Control::new(options.connect_timeout.unwrap_or(default));
         let (tier, medium, local): (Box<dyn Tier>, _, _) = match url {
             TierUrl::Local(url) => {
                 let may_create = !options.must_exist || url.size.is_some() || url.is_default;
-                let local = Local::open(url, may_create, copier.clone(), &control(MAKE_DIRECTORY_TIMEOUT))
-                    .map_err(named)?;
+                let control = control(MAKE_DIRECTORY_TIMEOUT);
+                let local = Local::open(url, may_create, copier.clone(), observer.clone(), &control);
+                let local = local.inspect_err(|error| observer.failed(error)).map_err(named)?;
                 (
                     Box::new(local.clone()),
                     if local.is_in_memory() { Medium::Memory } else { Medium::Disk },
@@ -107,12 +114,14 @@ impl Level {
             }
             outcome => outcome.err(),
         };
+        observer.opened(medium, local.as_ref().map(|local| (local.capacity(), local.policy)));
         let level = Arc::new(Self {
             label,
             medium,
             tier,
             local,
-            backlog: Backlog::default(),
+            backlog: Backlog::new(observer.clone()),
+            observer,
             copying: Arc::default(),
             failures: AtomicU32::new(0),
             stalled_micros: AtomicU64::new(0),
@@ -153,10 +162,15 @@ impl Level {
         }
         self.check_up()?;
         let start = self.local.is_none().then(Instant::now);
-        let Err(error) = batch(&*self.tier, items) else {
+        let result = batch(&*self.tier, items);
+        if self.local.is_none() {
+            self.note_damage(items);
+        }
+        let Err(error) = result else {
             self.forget_failures();
             return Ok(());
         };
+        self.observer.failed(&error);
         let has_failed = match error.kind() {
             ErrorKind::Io => self.failures.fetch_add(1, Relaxed) + 1 >= FAILURES_TO_OPEN,
             ErrorKind::Timeout if items.iter().all(|item| item.outcome == Outcome::Failed) => {
@@ -188,6 +202,7 @@ impl Level {
             return;
         }
         tracing::warn!("tier {} is down: {cause}", self.label);
+        self.observer.breaker_opened(cause);
         let level = Arc::downgrade(self);
         let probing = self.prober.spawn(move || {
             for pause in std::iter::successors(Some(FIRST_PAUSE), |&pause| Some(LONGEST_PAUSE.min(pause * 2)))
@@ -201,6 +216,7 @@ impl Level {
         });
         // With nobody to close it again, the breaker must not stay open.
         if probing.is_err() {
+            self.observer.breaker_closed();
             self.is_down.store(false, Relaxed);
         }
     }
@@ -211,6 +227,7 @@ impl Level {
             return false;
         }
         tracing::info!("tier {} is up again", self.label);
+        self.observer.breaker_closed();
         self.forget_failures();
         self.is_down.store(false, Relaxed);
         true
@@ -220,5 +237,13 @@ impl Level {
         self.is_closed.store(true, Relaxed);
         self.backlog.abandon();
         self.tier.close(control);
+    }
+}
+
+impl Drop for Level {
+    fn drop(&mut self) {
+        if *self.is_down.get_mut() {
+            self.observer.forget_breaker();
+        }
     }
 }

@@ -9,6 +9,7 @@ mod level;
 mod local;
 mod mooncake;
 mod object;
+mod observe;
 mod report;
 mod stack;
 mod tier;
@@ -34,7 +35,7 @@ use parking_lot::Mutex;
 pub use report::TierStats;
 pub use url::MAX_TIERS;
 
-use self::stack::Stack;
+use self::{observe::StoreObserver, stack::Stack};
 use crate::{
     Error, ErrorKind, Result,
     error::ensure,
@@ -114,6 +115,7 @@ struct Shared {
     purging: Mutex<Vec<Weak<Matcher>>>,
     /// How long the last reference waits for writes behind, and for the tiers to close.
     patience: Duration,
+    observer: StoreObserver,
 }
 
 impl Shared {
@@ -149,6 +151,7 @@ impl Store {
             purgeables: Mutex::default(),
             purging: Mutex::default(),
             patience: options.timeout,
+            observer: StoreObserver::new(),
         })))
     }
 
@@ -185,11 +188,13 @@ impl Store {
     pub fn run(&self, batch: Batch, items: &mut [Item<'_>], control: &Control) -> Result<()> {
         batch.check(items)?;
         items.iter_mut().for_each(|item| item.checksum = None);
-        match batch {
+        let result = match batch {
             Batch::Exists => self.0.stack.look_up(items, |tier, items| tier.exists(items, control)),
             Batch::Get => self.0.stack.get(items, control),
             Batch::Put => self.0.stack.put(items, control),
-        }
+        };
+        self.0.observer.ran(batch, items);
+        result
     }
 
     /// As a batch of `Exists`, for a caller that needs only the outcomes, and the tier that has each item.

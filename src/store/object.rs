@@ -152,6 +152,12 @@ impl Store {
 
     /// An object's verified bytes. `None` if it is missing or damaged.
     pub fn borrow(&self, item: &mut Item<'_>, control: &Control) -> Result<Option<Borrow>> {
+        let result = self.pin_and_open(item, control);
+        self.0.observer.ran(Batch::Get, std::slice::from_ref(item));
+        result
+    }
+
+    fn pin_and_open(&self, item: &mut Item<'_>, control: &Control) -> Result<Option<Borrow>> {
         let (mut pins, result) = self.pin(std::slice::from_mut(item), control);
         let Some(pinned) = pins.pop().flatten() else { return result.map(|()| None) };
         item.outcome = Outcome::Failed;
@@ -166,7 +172,7 @@ impl Store {
         item.check_storable(item.size)?;
         let (stack, size, mut room) = (&self.0.stack, item.size, None);
         let claim = Arc::new(Claim { label: Label::of(item), is_purged: AtomicBool::new(false) });
-        stack.fall_through(std::slice::from_mut(item), |index, level, items| {
+        let result = stack.fall_through(std::slice::from_mut(item), |index, level, items| {
             level.run(&mut stack.not_stored_below(index, items), |tier, items| {
                 if let Some(local) = &level.local {
                     room = local
@@ -190,7 +196,12 @@ impl Store {
                 stack.write_behind(items[0], index, index + 1..stack.levels.len());
             }
             Ok(())
-        })?;
+        });
+        // A reservation in private memory is counted when its commit puts it.
+        if !matches!(room, Some(Room::Private(_))) {
+            self.0.observer.ran(Batch::Put, std::slice::from_ref(item));
+        }
+        result?;
         if let Some(Room::Private(_)) = room {
             let mut claims = self.0.claims.lock();
             claims.retain(|claim| claim.strong_count() > 0);

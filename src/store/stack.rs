@@ -22,6 +22,7 @@ use crate::{
     key::{Name, Selector},
     memory::Copier,
     op::Control,
+    records::record::Removal,
 };
 
 /// How long a read waits for a directory's lock to leave a copy there, beside the time to copy.
@@ -115,7 +116,7 @@ impl Stack {
     pub fn get(self: &Arc<Self>, items: &mut [Item<'_>], control: &Control) -> Result<()> {
         let epoch = self.epoch();
         self.fall_through(items, |index, level, items| {
-            let result = level.run(items, |tier, items| tier.get(items, control));
+            let result = level.get(items, control);
             if self.levels.len() > 1 {
                 let mut hits: Refs<'_, '_> = items
                     .iter_mut()
@@ -151,7 +152,7 @@ impl Stack {
         {
             let bytes: u64 = hits.iter().map(|item| item.size).sum();
             let control = control.step(patience(bytes));
-            let _ = first.run(hits, |tier, items| tier.put(items, &control));
+            let _ = first.copy_from(&self.levels[source], hits, &control);
             hits.iter_mut().for_each(|item| item.outcome = Outcome::Done);
         }
         let rest = usize::from(first.local.is_some()).min(source)..source;
@@ -171,8 +172,7 @@ impl Stack {
     pub fn put(self: &Arc<Self>, items: &mut [Item<'_>], control: &Control) -> Result<()> {
         items.iter_mut().for_each(|item| item.size = item.bytes.len());
         self.fall_through(items, |index, level, items| {
-            let result =
-                level.run(&mut self.not_stored_below(index, items), |tier, items| tier.put(items, control));
+            let result = level.put(&mut self.not_stored_below(index, items), control);
             let stored = items.iter().filter(|item| item.outcome == Outcome::Done);
             stored.for_each(|item| self.write_behind(item, index, index + 1..self.levels.len()));
             result
@@ -194,8 +194,10 @@ impl Stack {
     pub fn purge(&self, selector: &Selector<'_>, control: &Control) -> Result<u64> {
         let slowest_first = || self.levels.iter().rev();
         slowest_first().try_for_each(|level| level.check_reachable(&control.step(self.timeout)))?;
-        let purge =
-            |level: &Arc<Level>| level.tier.purge(selector, control).map_err(|error| level.named(error));
+        let purge = |level: &Arc<Level>| {
+            let count = level.tier.purge(selector, control).inspect_err(|error| level.observer.failed(error));
+            count.inspect(|&count| level.observer.purged(count)).map_err(|error| level.named(error))
+        };
         self.without_copies(control, || {
             slowest_first().try_fold(0, |most, level| Ok(purge(level)?.max(most)))
         })
@@ -203,8 +205,13 @@ impl Stack {
 
     /// Removes an object from every tier that can be reached, whoever is using it.
     pub fn remove(&self, name: Name<'_>, control: &Control) -> Result<()> {
-        let remove =
-            |level: &Arc<Level>| level.run(&mut [&mut Item::new(name)], |tier, _| tier.remove(name, control));
+        let remove = |level: &Arc<Level>| {
+            level.run(&mut [&mut Item::new(name)], |tier, _| tier.remove(name, control))?;
+            if level.local.is_none() {
+                level.observer.evicted(name.as_bytes(), 0, Removal::Rejected);
+            }
+            Ok(())
+        };
         let remove_all = || self.levels.iter().rev().map(remove).fold(Ok(()), Result::and);
         // A copy that is stuck on one tier must not keep the object in the others.
         self.without_copies(control, remove_all).or_else(|_| remove_all())
@@ -226,6 +233,7 @@ impl Stack {
                 tier.exists(items, control)?;
                 if items[0].outcome == Outcome::Done {
                     eviction = Eviction::Evicted { objects: 1, bytes: items[0].size };
+                    level.observer.evicted(name.as_bytes(), items[0].size, Removal::Asked);
                 }
                 tier.remove(name, control)
             })?;

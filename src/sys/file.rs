@@ -46,6 +46,23 @@ pub fn foreign_owner(file: &File) -> io::Result<Option<u32>> {
     Ok(Some(file.metadata()?.uid()).filter(|&owner| owner != rustix::process::geteuid().as_raw()))
 }
 
+/// Makes an empty file that only its owner may use, unless the path names something already.
+#[cfg(feature = "records")]
+pub fn create_private(path: &Path) -> io::Result<()> {
+    match path.try_exists()? {
+        true => Ok(()),
+        false => File::options().append(true).create(true).mode(0o600).open(path).map(drop),
+    }
+}
+
+#[cfg(feature = "records")]
+pub fn make_private(path: &Path) -> io::Result<()> {
+    match std::fs::metadata(path)?.mode() & 0o077 {
+        0 => Ok(()),
+        _ => Ok(rustix::fs::chmod(path, 0o600.into())?),
+    }
+}
+
 pub fn inode(file: &File) -> io::Result<u64> {
     Ok(file.metadata()?.ino())
 }

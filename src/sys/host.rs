@@ -20,6 +20,17 @@ pub fn random() -> io::Result<u64> {
     Ok(u64::from_le_bytes(bytes))
 }
 
+/// The kernel's release and the host's name.
+pub fn kernel_and_name() -> String {
+    let names = rustix::system::uname();
+    format!("{} {}", names.release().to_string_lossy(), names.nodename().to_string_lossy())
+}
+
+pub fn at_exit(handler: extern "C" fn()) {
+    // SAFETY: the library is never unloaded, so the handler stays mapped.
+    unsafe { libc::atexit(handler) };
+}
+
 /// By the XDG base directory rules.
 pub fn cache_directory() -> Option<PathBuf> {
     let named = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());

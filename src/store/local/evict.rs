@@ -13,6 +13,7 @@ use super::{
     pages::{Extents, Reach, pages_for},
     writer::Writer,
 };
+use crate::records::record::Removal;
 
 const WIDE: Reach = Reach { holes: 64, pages: 1 << 18 };
 const AT_CURSOR: Reach = Reach { holes: 1, pages: 1 };
@@ -121,11 +122,18 @@ impl Writer<'_> {
         Ok(false)
     }
 
-    fn remove_unit(&mut self, unit: &[Found]) -> Sound<()> {
+    fn tell_of_eviction(&self, found: &Found, cause: Removal) {
+        if found.state.is(Phase::Live) {
+            self.observer.evicted(found.record.name(), found.record.size(), cause);
+        }
+    }
+
+    fn remove_unit(&mut self, unit: &[Found], cause: Removal) -> Sound<()> {
         for member in unit {
             let is_findable = self.table.is_indexed(self.table.hash(member.record.name()), member.id);
             require(is_findable || !member.state.is(Phase::Live))?;
             self.table.entry(member.id)?.kill(member.state);
+            self.tell_of_eviction(member, cause);
         }
         unit.iter().try_for_each(|member| self.release(member).map(drop))
     }
@@ -160,7 +168,7 @@ impl Writer<'_> {
             Some(rank) if rank > queued_rank => self.enqueue(id, rank).map(|()| None),
             _ => {
                 unit.iter().try_for_each(|member| self.note_eviction(member))?;
-                self.remove_unit(&unit)?;
+                self.remove_unit(&unit, Removal::Room)?;
                 self.lower_stale_ranks().map(|()| Some(page))
             }
         }
@@ -204,7 +212,9 @@ impl Writer<'_> {
                 break;
             }
             if !entry.state().is(Phase::Free) {
-                complete &= self.remove(&self.read(id)?)?;
+                let found = self.read(id)?;
+                self.tell_of_eviction(&found, Removal::Room);
+                complete &= self.remove(&found)?;
             }
         }
         if self.ledger.free_pages >= need && self.has_free_entry()? {
@@ -227,6 +237,7 @@ impl Writer<'_> {
             };
         }
         let bytes = unit.iter().map(|member| member.record.size()).sum();
-        self.remove_unit(&unit).map(|()| Eviction::Evicted { objects: unit.len() as u64, bytes })
+        self.remove_unit(&unit, Removal::Asked)
+            .map(|()| Eviction::Evicted { objects: unit.len() as u64, bytes })
     }
 }

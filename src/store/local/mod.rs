@@ -54,6 +54,7 @@ use self::{
 };
 use super::{
     Item, Outcome,
+    observe::TierObserver,
     tier::{Items, Tier},
     url::LocalUrl,
 };
@@ -64,6 +65,7 @@ use crate::{
     memory::Copier,
     op::Control,
     policy::{Policy, Ranker},
+    records::record::Removal,
     sys,
 };
 
@@ -79,7 +81,8 @@ pub struct Local {
     table_faults: AtomicU64,
     /// The most bytes that all handles together may write in a day.
     daily_writes: Option<u64>,
-    policy: Policy,
+    pub policy: Policy,
+    observer: Arc<TierObserver>,
 }
 
 impl Local {
@@ -87,6 +90,7 @@ impl Local {
         url: &LocalUrl,
         may_create: bool,
         copier: Arc<Copier>,
+        observer: Arc<TierObserver>,
         control: &Control,
     ) -> Result<Arc<Self>> {
         let files = files::open(url, may_create, control)?;
@@ -96,12 +100,24 @@ impl Local {
         let (slot, has_stale_pins) = Slot::claim(files.locks, &table.header().open_slots)
             .map_err(|cause| Error::io("lock a slot", cause))?
             .ok_or_else(|| error!(Limit, "it has {MAX_SLOTS} open handles, which is the limit"))?;
+        if files.mended {
+            observer.damaged(None, 1);
+        }
         let table_faults = AtomicU64::new(files.mended.into());
         let daily_writes =
             url.daily_writes.or((!files.in_memory).then(|| wear::default_limit(files.format.budget)));
         let (turns, policy) = (Mutex::new(()), url.policy);
-        let local =
-            Self { table, table_file: files.table, arena, slot, turns, table_faults, daily_writes, policy };
+        let local = Self {
+            table,
+            table_file: files.table,
+            arena,
+            slot,
+            turns,
+            table_faults,
+            daily_writes,
+            policy,
+            observer,
+        };
 
         // After a reboot, or in a copy of a store, the table's pages may be of different ages.
         let (stored, incarnation) =
@@ -141,8 +157,8 @@ impl Local {
             self.table.add_chore(Chore::Rebuild);
             Ledger::BLANK
         });
-        let mut writer =
-            Writer { table: &self.table, slot: &self.slot, ranker: self.ranker(), ledger, damaged: 0 };
+        let (table, slot, observer) = (&self.table, &self.slot, &*self.observer);
+        let mut writer = Writer { table, slot, ranker: self.ranker(), observer, ledger, damaged: 0 };
         let result = (writer.do_chores().and_then(|()| change(&mut writer)))
             .or_else(|Corrupt| writer.rebuild().and_then(|()| change(&mut writer)));
         if result.is_err() {
@@ -152,6 +168,7 @@ impl Local {
         drop(lock);
         if writer.damaged > 0 {
             self.table_faults.fetch_add(writer.damaged, Relaxed);
+            self.observer.damaged(None, writer.damaged);
             tracing::warn!("dropped {} damaged entries from the store's table", writer.damaged);
         }
         result.map_err(|Corrupt| error!(Damaged, "something keeps overwriting the store's table"))
@@ -212,10 +229,14 @@ impl Local {
         match checksum {
             Err(error) if error.kind() != ErrorKind::Damaged => Err(error),
             _ if !entry.still_holds(found.state) => Ok(Outcome::Missing),
-            Ok(checksum) if checksum == found.record.checksum() => Ok(Outcome::Done),
+            Ok(checksum) if checksum == found.record.checksum() => {
+                self.observer.read(found.record.size());
+                Ok(Outcome::Done)
+            }
             _ => {
                 entry.kill(found.state);
                 self.collect(found.id);
+                self.observer.damaged(Some(found.record.name()), 1);
                 tracing::warn!("dropped the damaged object \"{}\"", Name::new(found.record.name())?);
                 Ok(Outcome::Damaged)
             }
@@ -294,9 +315,9 @@ impl Local {
             }
             Reserved::NoRoom => {
                 self.table.note_refusal(self.table.hash(name));
-                Ok(Err(Outcome::NoRoom))
+                Ok(Err(self.observer.refused(name, Outcome::NoRoom)))
             }
-            Reserved::WriteLimit => Ok(Err(Outcome::WriteLimit)),
+            Reserved::WriteLimit => Ok(Err(self.observer.refused(name, Outcome::WriteLimit))),
             Reserved::GroupFull => {
                 Err(error!(Limit, "its group has {MAX_GROUP} objects, which is the limit"))
             }
@@ -372,6 +393,7 @@ impl Tier for Arc<Local> {
         if let Ok(found) = self.look_up(&mut Item::new(name)) {
             self.table.entries()[found.id as usize].kill(found.state);
             self.collect(found.id);
+            self.observer.evicted(name.as_bytes(), found.record.size(), Removal::Rejected);
         }
         Ok(())
     }

@@ -18,7 +18,7 @@ use super::{
     slot::Slot,
     table::Table,
 };
-use crate::policy::Ranker;
+use crate::{policy::Ranker, store::observe::TierObserver};
 
 /// Evicting walks a whole group, so its size is bounded.
 pub const MAX_GROUP: usize = 1024;
@@ -27,6 +27,7 @@ pub struct Writer<'a> {
     pub table: &'a Table,
     pub slot: &'a Slot,
     pub ranker: Ranker<'a>,
+    pub observer: &'a TierObserver,
     pub ledger: Ledger,
     /// How many entries this writer dropped as damaged.
     pub damaged: u64,
@@ -178,6 +179,9 @@ impl<'a> Writer<'a> {
         entry.children.store(table.kin(Kin::ChildrenOf(hash))?, Relaxed);
         table.index(hash, *id)?;
         let is_live = entry.go_live(*state);
+        if is_live {
+            self.observer.stored(record.name(), record.size());
+        }
         self.enqueue_found(reserved).map(|()| is_live)
     }
 
