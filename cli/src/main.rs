@@ -2,6 +2,7 @@
 
 mod inspect;
 mod json_lines;
+mod records;
 mod replay;
 mod route;
 mod transfer;
@@ -19,6 +20,9 @@ use kvloft::{
     op::Control,
     store::{Store, StoreOptions},
 };
+
+/// How long the last records may wait for their file.
+const RECORDS_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Works with kvloft stores. Exits with 0 when done, 1 for a miss or damage found, and 2 for an error.
 #[derive(Parser)]
@@ -38,7 +42,10 @@ enum Command {
     Purge(inspect::Purge),
     /// Say which worker holds how much of each query, from the workers' KV events
     Route(route::Route),
-    /// Run a trace through the resident cache, and show the hit rate at each size
+    /// Read what the flight recorder wrote. KVLOFT_RECORDS=FILE turns it on, for this tool too
+    #[command(subcommand)]
+    Records(records::Command),
+    /// Run a trace or a recording through the resident cache, and show the hit rate at each size
     Replay(replay::Replay),
 }
 
@@ -85,7 +92,16 @@ impl Target {
     }
 }
 
+fn tell_of_lost_records(error: kvloft::Error) {
+    eprintln!("kvloft: warning: this run was not recorded: {error}");
+}
+
 fn run(command: Command, out: &mut impl Write) -> Result<Verdict> {
+    match command {
+        // A replay's caches are not real, and must not enter the file that it reads.
+        Command::Records(_) | Command::Replay(_) => kvloft::records::stop(Duration::ZERO)?,
+        _ => kvloft::records::start_from_environment().unwrap_or_else(tell_of_lost_records),
+    }
     let verdict = match command {
         Command::Put(put) => put.run(),
         Command::Get(get) => get.run(out),
@@ -94,6 +110,7 @@ fn run(command: Command, out: &mut impl Write) -> Result<Verdict> {
         Command::Verify(verify) => verify.run(out),
         Command::Purge(purge) => purge.run(out),
         Command::Route(route) => route.run(out),
+        Command::Records(records) => records.run(out),
         Command::Replay(replay) => replay.run(out),
     }?;
     out.flush()?;
@@ -101,7 +118,9 @@ fn run(command: Command, out: &mut impl Write) -> Result<Verdict> {
 }
 
 fn main() -> ExitCode {
-    match run(Command::parse(), &mut io::BufWriter::new(io::stdout().lock())) {
+    let result = run(Command::parse(), &mut io::BufWriter::new(io::stdout().lock()));
+    kvloft::records::stop(RECORDS_PATIENCE).unwrap_or_else(tell_of_lost_records);
+    match result {
         Ok(Verdict::Done) => ExitCode::SUCCESS,
         Ok(Verdict::MissOrDamage) => ExitCode::from(1),
         // The reader has all that it wants, as with `kvloft ls | head`.

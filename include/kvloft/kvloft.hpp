@@ -8,6 +8,7 @@
 #include "cpp/index.hpp"
 #include "cpp/pool.hpp"
 #include "cpp/prompt.hpp"
+#include "cpp/records.hpp"
 #include "cpp/resident.hpp"
 #include "cpp/store.hpp"
 

@@ -26,6 +26,10 @@ pub const KVLOFT_RECORDS_BASIC: u32 = 0;
 /// Also each request's keyed hashes, and each publish, eviction and move between tiers.
 pub const KVLOFT_RECORDS_FULL: u32 = 1;
 
+/// The most bytes of a label, or of a mark's name or detail.
+pub const KVLOFT_RECORDS_MAX_TEXT: usize = 4096;
+const _: () = assert!(KVLOFT_RECORDS_MAX_TEXT == records::MAX_TEXT_BYTES);
+
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct kvloft_records_options {
@@ -93,8 +97,8 @@ pub extern "C" fn kvloft_records_stop(timeout_ms: u32) -> kvloft_status {
     boundary(|| records::stop(timeout(timeout_ms).unwrap_or(StoreOptions::TIMEOUT)))
 }
 
-/// Records the engine's own mark, or with a duration, a span that ends now. `detail` may be NULL. Each text
-/// has at most 4,096 bytes, and is stored as it is. With no recording, it does nothing.
+/// Records the engine's own mark, or with a duration, a span that ends now. `detail` may be NULL. Both are
+/// stored as they are. With no recording, it does nothing.
 ///
 /// Threads: any. It never waits for the file. Keeps no pointer.
 #[unsafe(no_mangle)]

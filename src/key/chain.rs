@@ -60,6 +60,14 @@ impl Chain {
         self.digests.get_mut().truncate(n_tokens / self.block_tokens);
     }
 
+    /// Has a block for each key's tail, and one more token. The tokens are zeros, and stand for nothing.
+    pub fn set_key_tails(&mut self, tails: &[u64]) {
+        self.tokens.clear();
+        self.tokens.resize(tails.len() * self.block_tokens + 1, 0);
+        self.media.clear();
+        *self.digests.get_mut() = tails.iter().map(|&tail| bytemuck::cast([tail; 4])).collect();
+    }
+
     pub fn scope(&self) -> &Digest {
         &self.scope
     }

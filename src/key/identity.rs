@@ -36,6 +36,10 @@ impl Identity {
         Ok(self)
     }
 
+    pub(crate) fn fields(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
+        self.fields.iter().map(|(name, value)| (&name[..], &value[..]))
+    }
+
     pub(crate) fn digest(&self, block_tokens: u32, shards: u32, spaces: &[Space]) -> Result<Digest> {
         ensure!(!self.fields.is_empty(), Invalid, "the identity is empty; it must name the weights at least");
         let mut fields = Fields::default();

@@ -122,10 +122,7 @@ const MISSES: &[&str] =
     &["missing", "no_checkpoint", "tainted", "not_cacheable", "deadline", "tier_down", "damaged"];
 const FIRST_FAULTY_MISS: usize = 4;
 
-pub const MISSED_TOKENS: &str = "kvloft_cache_missed_tokens_total";
-pub const MISSED_REQUESTS: &str = "kvloft_cache_misses_total";
 pub const RECORDS_WRITTEN: &str = "kvloft_records_written_total";
-pub const RECORDS_DROPPED: &str = "kvloft_records_dropped_total";
 
 parts! {
     cache by Some("identity") => {
@@ -133,9 +130,9 @@ parts! {
         HITS = counter("kvloft_cache_hits_total", "Acquires that reused something.");
         REUSED = counter("kvloft_cache_reused_tokens_total", "Tokens that acquires matched.")
             .by("source", &["resident", "store"]);
-        MISSED = counter(MISSED_REQUESTS, "Acquires that fell short of their last whole block.")
+        MISSED = counter("kvloft_cache_misses_total", "Acquires that fell short of their last whole block.")
             .by("reason", MISSES).notable_from(FIRST_FAULTY_MISS);
-        LOST = counter(MISSED_TOKENS, "Tokens of whole blocks that acquires did not get.")
+        LOST = counter("kvloft_cache_missed_tokens_total", "Tokens of whole blocks that acquires did not get.")
             .by("reason", MISSES);
         ACQUIRE_TIME = histogram("kvloft_cache_acquire_seconds", "Acquires of a cache with a store.");
         PUBLISHED = counter("kvloft_cache_published_blocks_total", "Blocks that became resident.").notable();
@@ -195,7 +192,7 @@ parts! {
     }
     recorder by None => {
         WRITTEN = counter(RECORDS_WRITTEN, "Records that reached the file.");
-        DROPPED = counter(RECORDS_DROPPED, "Records that were lost.");
+        DROPPED = counter("kvloft_records_dropped_total", "Records that were lost.");
     }
 }
 

@@ -17,6 +17,6 @@ pub use meter::{Sample, samples};
 pub use prometheus::prometheus_text;
 pub use reader::{Filter, Records, Row, Session, Sessions};
 pub use record::Record;
-pub use recorder::{Level, Options, flush, mark, start, start_from_environment, stop};
+pub use recorder::{Level, MAX_TEXT_BYTES, Options, flush, mark, start, start_from_environment, stop};
 pub(crate) use recorder::{is_full, note, note_blocks};
 pub(crate) use source::Source;

@@ -43,13 +43,15 @@ pub enum Removal {
     Asked,
     /// The engine could not use its bytes.
     Rejected,
+    /// Only for resident blocks. A tier gives just the count.
+    Purged,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CacheConfig {
     pub handle: u32,
     pub identity: String,
-    /// The identity's fields. A value that is not short text is shown in hex, or by its digest.
+    /// The identity's fields. A value that is not short text or a number is shown by its digest.
     pub fields: BTreeMap<String, String>,
     pub block_tokens: u32,
     pub shards: u32,
@@ -85,7 +87,7 @@ pub struct Count {
 pub struct Request {
     pub handle: u32,
     pub block_tokens: u32,
-    /// The caller had these already.
+    /// These were resident, or the caller had them already.
     pub known: u32,
     pub matched: u32,
     /// How far it would have matched but for a missing checkpoint.
@@ -98,7 +100,7 @@ pub struct Request {
 }
 
 /// Blocks that the engine offered to the cache.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Publish {
     pub handle: u32,
     /// The first block's place in its sequence, and the block before it.
@@ -112,6 +114,7 @@ pub struct Publish {
     /// How many of the leading ones are there now.
     pub accepted: u32,
     pub priority: i8,
+    pub classes: u64,
     pub blocks: Vec<Id>,
 }
 
@@ -125,6 +128,8 @@ pub struct Evict {
     /// How many blocks stayed, and how many of those were pinned.
     pub left: u32,
     pub pinned: u32,
+    /// Those that it could choose from.
+    pub classes: u64,
     pub blocks: Vec<Id>,
 }
 

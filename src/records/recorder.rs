@@ -21,7 +21,7 @@ use crate::{
 };
 
 const MIN_FILE_BYTES: u64 = 1 << 20;
-const MAX_TEXT_BYTES: usize = 4096;
+pub const MAX_TEXT_BYTES: usize = 4096;
 /// How long a start waits for the file, and an exit for the last records.
 const PATIENCE: Duration = Duration::from_secs(2);
 

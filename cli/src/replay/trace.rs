@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 
 use crate::json_lines;
 
-const MAX_REQUEST_BLOCKS: usize = 4_000_000;
-const MAX_TRACE_BLOCKS: usize = 250_000_000;
+pub const MAX_REQUEST_BLOCKS: usize = 4_000_000;
+pub const MAX_TRACE_BLOCKS: usize = 250_000_000;
 
 #[derive(serde::Deserialize)]
 #[serde(expecting = "an object with \"hash_ids\"")]
