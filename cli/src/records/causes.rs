@@ -96,7 +96,11 @@ impl Blocks {
                 rest.iter().for_each(|&id| _ = self.fates.entry(id).or_insert((Cause::NotStored, time_us)));
             }
             Record::Publish(publish) if publish.resident => {
-                self.set(&publish.blocks[..publish.blocks.len().min(publish.accepted as usize)], Cause::Gone, time_us);
+                self.set(
+                    &publish.blocks[..publish.blocks.len().min(publish.accepted as usize)],
+                    Cause::Gone,
+                    time_us,
+                );
             }
             Record::Put { id, .. } => self.set(&[*id], Cause::Gone, time_us),
             Record::Evict(evict) => self.set(&evict.blocks, cause_of(evict.cause), time_us),
@@ -109,7 +113,9 @@ impl Blocks {
 
     fn fate(&self, id: Id) -> (Cause, u64) {
         match self.fates.get(&id) {
-            Some(&(Cause::Gone, stored_us)) if stored_us < self.last_purge_us => (Cause::Purged, self.last_purge_us),
+            Some(&(Cause::Gone, stored_us)) if stored_us < self.last_purge_us => {
+                (Cause::Purged, self.last_purge_us)
+            }
             fate => fate.copied().unwrap_or((Cause::NeverSeen, 0)),
         }
     }
@@ -118,8 +124,10 @@ impl Blocks {
     pub fn explain(&self, request: &Request, time_us: u64, ranking: &mut Ranking) {
         let Some(miss) = request.miss else { return };
         let (matched, end) = (request.matched as usize, request.blocks.len().min(request.wanted as usize));
-        let mut fates: Vec<_> = request.blocks[matched.min(end)..end].iter().map(|&id| self.fate(id)).collect();
-        let has_left = |cause| matches!(cause, Cause::Evicted | Cause::Damaged | Cause::Rejected | Cause::Purged);
+        let mut fates: Vec<_> =
+            request.blocks[matched.min(end)..end].iter().map(|&id| self.fate(id)).collect();
+        let has_left =
+            |cause| matches!(cause, Cause::Evicted | Cause::Damaged | Cause::Rejected | Cause::Purged);
         let is_seen = |fate: &&mut (Cause, u64)| fate.0 != Cause::NeverSeen;
         match miss {
             Miss::Missing => {}
@@ -133,7 +141,10 @@ impl Blocks {
             }
             Miss::Tainted => {
                 fates.first_mut().into_iter().for_each(|fate| fate.0 = Cause::Tainted);
-                fates.iter_mut().filter(|fate| fate.0 == Cause::Gone).for_each(|fate| fate.0 = Cause::Tainted);
+                fates
+                    .iter_mut()
+                    .filter(|fate| fate.0 == Cause::Gone)
+                    .for_each(|fate| fate.0 = Cause::Tainted);
             }
             _ => fates.fill((Cause::of(miss), 0)),
         }

@@ -34,8 +34,11 @@ pub struct Identities {
 fn differences(before: &Fields, after: &Fields) -> Vec<Difference> {
     let names: BTreeSet<_> = before.keys().chain(after.keys()).collect();
     let differing = names.into_iter().filter(|&name| before.get(name) != after.get(name));
-    let describe =
-        |name: &String| Difference { field: name.clone(), before: before.get(name).cloned(), after: after.get(name).cloned() };
+    let describe = |name: &String| Difference {
+        field: name.clone(),
+        before: before.get(name).cloned(),
+        after: after.get(name).cloned(),
+    };
     differing.map(describe).collect()
 }
 
@@ -50,8 +53,11 @@ impl Identities {
         fields.extend(own.map(|(name, value)| (format!("kvloft's {name}"), value)));
         // Two caches of one process are two models.
         let others = self.firsts.iter().rev().filter(|(earlier, _)| *earlier != session).take(COMPARED);
-        let changes = others
-            .map(|(earlier, before)| Change { session, earlier_session: *earlier, fields: differences(before, &fields) });
+        let changes = others.map(|(earlier, before)| Change {
+            session,
+            earlier_session: *earlier,
+            fields: differences(before, &fields),
+        });
         self.changes.extend(changes.min_by_key(|change| change.fields.len()));
         self.firsts.push((session, fields));
     }

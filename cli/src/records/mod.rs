@@ -82,7 +82,8 @@ impl ListSessions {
         let mut sessions = Sessions::of(&self.report.file);
         for session in &mut sessions {
             let session = session?;
-            let (Session { id, start_us, version, label, pid, system, level }, start) = (&session, start(&session));
+            let (Session { id, start_us, version, label, pid, system, level }, start) =
+                (&session, start(&session));
             if self.report.json {
                 let line = json!({
                     "id": id, "start": start, "start_us": start_us, "version": version, "label": label, "pid": pid,
@@ -90,7 +91,8 @@ impl ListSessions {
                 });
                 writeln!(out, "{line}")?;
             } else {
-                let line = format!("{id}  {start}  {level:5}  pid {pid:<7}  kvloft {version}  {system}  {label}");
+                let line =
+                    format!("{id}  {start}  {level:5}  pid {pid:<7}  kvloft {version}  {system}  {label}");
                 writeln!(out, "{}", plain(line.trim_end()))?;
             }
         }
@@ -121,8 +123,7 @@ impl Show {
             let fields = serde_json::to_value(record)?[row.kind].take();
             is_empty = false;
             if *json {
-                let mut line =
-                    json!({ "session": row.session, "sequence": row.sequence, "time_ns": row.time_ns, "kind": row.kind });
+                let mut line = json!({ "session": row.session, "sequence": row.sequence, "time_ns": row.time_ns, "kind": row.kind });
                 if let (Value::Object(line), Value::Object(fields)) = (&mut line, fields) {
                     line.extend(fields);
                 }
@@ -130,7 +131,9 @@ impl Show {
             } else {
                 let seconds = row.time_ns as f64 / 1e9;
                 write!(out, "{} {:>7} {seconds:12.6}  {:8}", row.session, row.sequence, row.kind)?;
-                for (name, value) in fields.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
+                for (name, value) in
+                    fields.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null())
+                {
                     write!(out, " {name}={}", plain(&value.to_string()))?;
                 }
             }

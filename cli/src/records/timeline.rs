@@ -43,7 +43,8 @@ impl Timeline {
 
     /// A session is opened only when its time has come, so memory follows how many ran at once.
     pub fn read(&mut self, mut take: impl FnMut(Event<'_>) -> Result<()>) -> Result<()> {
-        let starts = self.sessions.iter().enumerate().map(|(place, session)| ((session.start_us, place), None));
+        let starts =
+            self.sessions.iter().enumerate().map(|(place, session)| ((session.start_us, place), None));
         let mut heads: BTreeMap<_, Option<Box<(Cursor, Record)>>> = starts.collect();
         while let Some(((time_us, place), head)) = heads.pop_first() {
             let session = &self.sessions[place];
@@ -68,7 +69,9 @@ impl Timeline {
         super::tell_of_skipped(self.skipped);
         if self.missing > self.skipped {
             let count = self.missing - self.skipped;
-            eprintln!("kvloft: the file lacks {count} records, which were dropped or went for its byte limit");
+            eprintln!(
+                "kvloft: the file lacks {count} records, which were dropped or went for its byte limit"
+            );
         }
         Ok(())
     }

@@ -56,7 +56,8 @@ struct Findings {
 }
 
 fn total<'a>(counts: impl Iterator<Item = &'a Count>, metrics: &[&str]) -> u64 {
-    let is_hit = |count: &Count| count.name == GETS && count.labels.get("outcome").is_some_and(|it| it == "done");
+    let is_hit =
+        |count: &Count| count.name == GETS && count.labels.get("outcome").is_some_and(|it| it == "done");
     let meant = counts.filter(|count| metrics.contains(&&*count.name) && !is_hit(count));
     meant.fold(0, |sum, count| sum.saturating_add(count.value))
 }
@@ -68,7 +69,8 @@ impl Findings {
             Record::Request(request) if is_meant => self.blocks.explain(request, time_us, &mut self.ranking),
             &Record::Loss { tokens, .. } if is_meant && is_full => {
                 let losses = self.ranking.entry(Cause::Damaged).or_default();
-                (losses.tokens, losses.requests) = (losses.tokens.saturating_add(tokens), losses.requests + 1);
+                (losses.tokens, losses.requests) =
+                    (losses.tokens.saturating_add(tokens), losses.requests + 1);
             }
             _ => {}
         }
@@ -118,9 +120,11 @@ impl Why {
         })?;
         findings.add_basic_sessions(is_meant);
 
-        let counts = || findings.counters.iter().filter(|(id, _)| is_meant(**id)).flat_map(|(_, (_, counts))| counts);
+        let counts =
+            || findings.counters.iter().filter(|(id, _)| is_meant(**id)).flat_map(|(_, (_, counts))| counts);
         let totals = TOTALS.map(|(name, metrics)| (name, total(counts(), metrics)));
-        let mut causes: Vec<_> = findings.ranking.into_iter().filter(|(_, losses)| losses.tokens > 0).collect();
+        let mut causes: Vec<_> =
+            findings.ranking.into_iter().filter(|(_, losses)| losses.tokens > 0).collect();
         causes.sort_by_key(|(_, losses)| Reverse(losses.tokens));
         findings.identities.changes.retain(|change| is_meant(change.session));
         let show = if self.report.json { show_json } else { show_text };
@@ -136,7 +140,9 @@ fn show_json(
 ) -> Result<()> {
     for (cause, Losses { tokens, requests, mut ages_us }) in causes {
         let mut line = json!({ "cause": cause, "tokens": tokens, "requests": requests });
-        if let Some([least, median, most]) = spread(&mut ages_us).map(|ages| ages.map(|age| age.as_secs_f64())) {
+        if let Some([least, median, most]) =
+            spread(&mut ages_us).map(|ages| ages.map(|age| age.as_secs_f64()))
+        {
             line["seconds_before"] = json!({ "least": least, "median": median, "most": most });
         }
         writeln!(out, "{line}")?;
@@ -160,7 +166,8 @@ fn show_text(
         false => writeln!(out, "{:>15}  {:>6}  {:>9}  cause", "tokens lost", "share", "requests")?,
     }
     for (cause, Losses { tokens, requests, mut ages_us }) in causes {
-        let (name, share) = (json!(cause).as_str().unwrap_or_default().replace('_', " "), 100.0 * tokens as f64 / lost);
+        let (name, share) =
+            (json!(cause).as_str().unwrap_or_default().replace('_', " "), 100.0 * tokens as f64 / lost);
         let detail = spread(&mut ages_us).map_or(cause.meaning().into(), |[least, median, most]| {
             format!("a median of {median:.1?} before they were wanted ({least:.1?} to {most:.1?})")
         });
@@ -168,14 +175,19 @@ fn show_text(
         writeln!(out, "{tokens:>15}  {share:5.1}%  {requests:>9}  {name}: {detail}")?;
     }
     for Change { session, earlier_session, fields } in changes {
-        writeln!(out, "\nSession {session} shares nothing with session {earlier_session}. Their identities differ in:")?;
+        writeln!(
+            out,
+            "\nSession {session} shares nothing with session {earlier_session}. Their identities differ in:"
+        )?;
         for difference in fields {
-            let [before, after] = [&difference.before, &difference.after].map(|value| value.as_deref().unwrap_or("unset"));
+            let [before, after] =
+                [&difference.before, &difference.after].map(|value| value.as_deref().unwrap_or("unset"));
             writeln!(out, "  {}", plain(&format!("{}: {before}, then {after}", difference.field)))?;
         }
     }
     let totals = totals.iter().filter(|(_, value)| *value > 0);
-    let totals: Vec<_> = totals.map(|(name, value)| format!("{} {}", name.replace('_', " "), HumanCount(*value))).collect();
+    let totals: Vec<_> =
+        totals.map(|(name, value)| format!("{} {}", name.replace('_', " "), HumanCount(*value))).collect();
     if !totals.is_empty() {
         writeln!(out, "\nIn all: {}.", totals.join("; "))?;
     }

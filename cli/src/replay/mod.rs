@@ -132,7 +132,8 @@ impl Replay {
     pub fn run(self, out: &mut impl Write) -> Result<Verdict> {
         let input = self.read()?;
         let scripts = || input.recording().into_iter().flat_map(|recording| &recording.scripts);
-        let policy = self.policy.or(scripts().filter_map(|script| script.policy).next_back()).unwrap_or_default();
+        let policy =
+            self.policy.or(scripts().filter_map(|script| script.policy).next_back()).unwrap_or_default();
         let needs_ceiling = !self.json || self.blocks.is_empty();
         let sizes = if self.blocks.is_empty() { DEFAULT_SIZES } else { self.blocks.len() };
         let steps = (sizes + usize::from(needs_ceiling)) * input.requests();
@@ -144,7 +145,11 @@ impl Replay {
         if sizes.is_empty() {
             let halves = iter::successors(Some(distinct.next_power_of_two()), |size| Some(size / 2));
             let halves = halves.take(DEFAULT_SIZES).filter(|&size| size > 0);
-            sizes = halves.chain(scripts().filter_map(|script| script.size)).collect::<BTreeSet<_>>().into_iter().collect();
+            sizes = halves
+                .chain(scripts().filter_map(|script| script.size))
+                .collect::<BTreeSet<_>>()
+                .into_iter()
+                .collect();
         }
         if needs_ceiling {
             sizes.sort_unstable();
@@ -155,7 +160,8 @@ impl Replay {
 
         if self.json {
             for (blocks, hits) in rows {
-                let mut line = json!({ "blocks": blocks, "policy": policy.name(), "hit_percent": input.percent(hits) });
+                let mut line =
+                    json!({ "blocks": blocks, "policy": policy.name(), "hit_percent": input.percent(hits) });
                 if let Some(recording) = input.recording() {
                     (line["hits"], line["live_hits"]) = (hits.into(), recording.live_hits.into());
                 }
@@ -177,7 +183,8 @@ fn draw_curve(
     out: &mut impl Write,
 ) -> Result<()> {
     let count = |number: usize| HumanCount(number as u64).to_string();
-    let [requests, blocks, distinct] = [input.requests(), input.blocks(), input.blocks() - ceiling].map(count);
+    let [requests, blocks, distinct] =
+        [input.requests(), input.blocks(), input.blocks() - ceiling].map(count);
     writeln!(out, "{requests} requests for {blocks} blocks, {distinct} distinct; policy {policy}\n")?;
     writeln!(out, "{:>13}  {:>7}", "blocks", "hits")?;
     let rows = rows.iter().map(|&(size, hits)| (count(size), hits)).chain([("ceiling".into(), ceiling)]);

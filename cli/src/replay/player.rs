@@ -23,18 +23,18 @@ struct Playing {
 impl Playing {
     /// Grows or forks as the engine's sequence had by the time of a publish.
     fn go_on(&mut self, first: usize, keys: &[u64], length: usize, lets_go: bool) -> Result<()> {
-                let fork = overlay(&mut self.keys, first, keys);
-                self.held = self.held.min(fork.unwrap_or(usize::MAX));
-                if let Some(blocks) = if lets_go { Some(0) } else { fork } {
-                    self.sequence.trim(self.sequence.n_tokens().min(blocks * BLOCK_TOKENS))?;
-                }
-                if self.is_guessed || self.sequence.n_tokens() != length * BLOCK_TOKENS + 1 {
-                    let mut all = self.keys.clone();
-                    self.is_guessed = all.len() < length;
-                    all.resize(length.max(self.held), 0);
-                    self.sequence.set_recorded_keys(&all);
-                }
-Ok(())
+        let fork = overlay(&mut self.keys, first, keys);
+        self.held = self.held.min(fork.unwrap_or(usize::MAX));
+        if let Some(blocks) = if lets_go { Some(0) } else { fork } {
+            self.sequence.trim(self.sequence.n_tokens().min(blocks * BLOCK_TOKENS))?;
+        }
+        if self.is_guessed || self.sequence.n_tokens() != length * BLOCK_TOKENS + 1 {
+            let mut all = self.keys.clone();
+            self.is_guessed = all.len() < length;
+            all.resize(length.max(self.held), 0);
+            self.sequence.set_recorded_keys(&all);
+        }
+        Ok(())
     }
 }
 
@@ -120,7 +120,10 @@ pub fn count_hits(script: &Script, size: usize, policy: Policy, progress: &Progr
             }
             Call::MakeRoom { left, classes, has_pins } => {
                 ended.take_if(|_| !has_pins);
-                player.make_room(left.saturating_add(size).saturating_sub(script.size.unwrap_or(size)), classes)?;
+                player.make_room(
+                    left.saturating_add(size).saturating_sub(script.size.unwrap_or(size)),
+                    classes,
+                )?;
                 continue;
             }
             Call::Remove { ref keys } => {

@@ -18,14 +18,34 @@ use crate::records::Timeline;
 /// Sequences are numbered as they begin.
 pub enum Call {
     /// The sequence was published with no acquire.
-    Begin { sequence: usize },
+    Begin {
+        sequence: usize,
+    },
     /// `live` is how many blocks the recorded cache matched.
-    Acquire { sequence: usize, keys: Vec<u64>, wanted: usize, live: usize },
+    Acquire {
+        sequence: usize,
+        keys: Vec<u64>,
+        wanted: usize,
+        live: usize,
+    },
     /// With `lets_go`, the engine had not kept what it matched.
-    Publish { sequence: usize, first: usize, keys: Vec<u64>, length: usize, marks: Marks, lets_go: bool },
+    Publish {
+        sequence: usize,
+        first: usize,
+        keys: Vec<u64>,
+        length: usize,
+        marks: Marks,
+        lets_go: bool,
+    },
     /// The engine evicted until this many blocks were left.
-    MakeRoom { left: usize, classes: u64, has_pins: bool },
-    Remove { keys: Vec<u64> },
+    MakeRoom {
+        left: usize,
+        classes: u64,
+        has_pins: bool,
+    },
+    Remove {
+        keys: Vec<u64>,
+    },
 }
 
 pub struct Sequence {
@@ -105,8 +125,10 @@ impl Script {
         overlay(&mut known.keys, first, &keys);
         known.last_call = self.calls.len();
         let lets_go = resident && held == 0 && std::mem::take(&mut known.matched) > 0;
-        let length = (length as usize).clamp(first + keys.len(), (first + keys.len()).max(MAX_REQUEST_BLOCKS));
-        (self.most_blocks, self.longest) = (self.most_blocks + keys.len(), self.longest.max(first + keys.len()));
+        let length =
+            (length as usize).clamp(first + keys.len(), (first + keys.len()).max(MAX_REQUEST_BLOCKS));
+        (self.most_blocks, self.longest) =
+            (self.most_blocks + keys.len(), self.longest.max(first + keys.len()));
         let marks = Marks { classes: if classes == 0 { 1 } else { classes }, priority };
         self.calls.push(Call::Publish { sequence, first, keys, length, marks, lets_go });
     }
@@ -114,7 +136,9 @@ impl Script {
     fn evict(&mut self, Evict { cause, displaced, left, pinned, classes, blocks, .. }: Evict) {
         match cause {
             Removal::Room if displaced || self.size.is_none() => {}
-            Removal::Room => self.calls.push(Call::MakeRoom { left: left as usize, classes, has_pins: pinned > 0 }),
+            Removal::Room => {
+                self.calls.push(Call::MakeRoom { left: left as usize, classes, has_pins: pinned > 0 })
+            }
             _ => self.calls.push(Call::Remove { keys: keys(blocks) }),
         }
     }
@@ -143,7 +167,9 @@ impl Recording {
     /// A pipe is a trace, and must not be read here.
     pub fn is_one(path: &Path) -> bool {
         let mut start = [0; 16];
-        path.is_file() && File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == *b"SQLite format 3\0"
+        path.is_file()
+            && File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
+            && start == *b"SQLite format 3\0"
     }
 
     pub fn read(path: &Path, only: Option<u64>) -> Result<Self> {
@@ -159,7 +185,8 @@ impl Recording {
             match event.record {
                 Record::Cache(cache) if cache.resident_blocks > 0 && script(cache.handle) == 0 => {
                     resident.insert((session, cache.handle), scripts.len());
-                    let (size, policy) = (Some(cache.resident_blocks as usize), cache.policy.and_then(|it| it.parse().ok()));
+                    let (size, policy) =
+                        (Some(cache.resident_blocks as usize), cache.policy.and_then(|it| it.parse().ok()));
                     scripts.push(Script { size, policy, ..Script::default() });
                 }
                 Record::Request(request) => {
@@ -174,10 +201,16 @@ impl Recording {
                 Record::Evict(evict) => scripts[script(evict.handle)].evict(evict),
                 _ => {}
             }
-            ensure!(recording.blocks <= MAX_TRACE_BLOCKS, "a recording may list {MAX_TRACE_BLOCKS} blocks at most");
+            ensure!(
+                recording.blocks <= MAX_TRACE_BLOCKS,
+                "a recording may list {MAX_TRACE_BLOCKS} blocks at most"
+            );
             Ok(())
         })?;
-        ensure!(recording.blocks > 0, "{path:?} has no request for a whole block; record with KVLOFT_RECORDS_LEVEL=full");
+        ensure!(
+            recording.blocks > 0,
+            "{path:?} has no request for a whole block; record with KVLOFT_RECORDS_LEVEL=full"
+        );
         recording.scripts.retain(|script| script.most_blocks > 0);
         Ok(recording)
     }
