@@ -1,6 +1,6 @@
 // Continues the prompt on standard input. Run it twice: the second process restores what the first computed.
 //
-// usage: resume STORE_URL MODEL.gguf <PROMPT
+// usage: resume STORE_URL MODEL.gguf [KV_TYPE] <PROMPT
 #include <kvloft/llama.hpp>
 
 #include <iostream>
@@ -36,7 +36,13 @@ llama_token likeliest(llama_context *ctx, const llama_vocab *vocab) {
     return std::max_element(logits, logits + llama_vocab_n_tokens(vocab)) - logits;
 }
 
-void resume(const std::string &url, const std::string &path, const std::string &text) {
+ggml_type kv_type(const std::string &name) {
+    for (ggml_type type : {GGML_TYPE_F16, GGML_TYPE_BF16, GGML_TYPE_Q8_0, GGML_TYPE_Q4_0})
+        if (name == ggml_type_name(type)) return type;
+    throw std::runtime_error("the KV type must be f16, bf16, q8_0 or q4_0");
+}
+
+void resume(const std::string &url, const std::string &path, ggml_type type, const std::string &text) {
     const llama_model_params model_params = llama_model_default_params();
     const std::unique_ptr<llama_model, decltype(&llama_model_free)> model(
         llama_model_load_from_file(path.c_str(), model_params), llama_model_free);
@@ -49,6 +55,7 @@ void resume(const std::string &url, const std::string &path, const std::string &
     params.n_ubatch = 256;
     params.n_threads = params.n_threads_batch = std::clamp(std::thread::hardware_concurrency(), 1u, 8u);
     params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
+    params.type_k = params.type_v = type;
     params.kv_unified = true;
     params.n_seq_max = 2;  // One for the request, and one for kvloft.
     const std::unique_ptr<llama_context, decltype(&llama_free)> ctx(
@@ -85,10 +92,10 @@ void log_errors(ggml_log_level level, const char *text, void *) {
 }  // namespace
 
 int main(int argc, char **argv) try {
-    require(argc == 3, "usage: resume STORE_URL MODEL.gguf <PROMPT");
+    require(argc == 3 || argc == 4, "usage: resume STORE_URL MODEL.gguf [KV_TYPE] <PROMPT");
     llama_log_set(log_errors, nullptr);
     llama_backend_init();
-    resume(argv[1], argv[2], {std::istreambuf_iterator<char>(std::cin), {}});
+    resume(argv[1], argv[2], kv_type(argc == 4 ? argv[3] : "f16"), {std::istreambuf_iterator<char>(std::cin), {}});
 } catch (const std::exception &error) {
     std::cerr << "resume: " << error.what() << '\n';
     return 2;

@@ -260,6 +260,22 @@
 // Sets a weight to zero, since 0 in the struct means the default.
 #define KVLOFT_WEIGHT_NONE -1.0
 
+#define KVLOFT_METRIC_COUNTER 0
+
+#define KVLOFT_METRIC_GAUGE 1
+
+#define KVLOFT_METRIC_HISTOGRAM 2
+
+// Configuration, counters, refusals, expired leases, damage, faults, purges and the engine's marks. A run
+// that stores, evicts and purges nothing, and meets no fault, writes no rows.
+#define KVLOFT_RECORDS_BASIC 0
+
+// Also each request's keyed hashes, and each publish, eviction and move between tiers.
+#define KVLOFT_RECORDS_FULL 1
+
+// The most bytes of a label, or of a mark's name or detail.
+#define KVLOFT_RECORDS_MAX_TEXT 4096
+
 // An object's verified bytes. No eviction, purge or reject reuses their room until it is released.
 typedef struct kvloft_borrow kvloft_borrow;
 
@@ -1059,6 +1075,85 @@ typedef struct kvloft_choice {
   struct kvloft_overlap overlap;
 } kvloft_choice;
 
+typedef struct kvloft_label {
+  const char *name;
+  // UTF-8, with nothing escaped.
+  const char *value;
+} kvloft_label;
+
+typedef struct kvloft_bucket {
+  double bound_seconds;
+  // Of all the times up to the bound.
+  uint64_t count;
+} kvloft_bucket;
+
+// One series of a metric. `docs/operating.md` lists the metrics.
+typedef struct kvloft_metric {
+  uint32_t struct_size;
+  // A `KVLOFT_METRIC_*`.
+  uint32_t kind;
+  const char *name;
+  const char *help;
+  const struct kvloft_label *labels;
+  size_t n_labels;
+  // Of a histogram, how many times it took in.
+  uint64_t value;
+  // The rest is a histogram's.
+  double sum_seconds;
+  const struct kvloft_bucket *buckets;
+  size_t n_buckets;
+} kvloft_metric;
+
+// Takes a series, which lasts for the call. It runs on the calling thread and must not throw.
+typedef void (*kvloft_metric_fn)(void *user, const struct kvloft_metric *metric);
+
+typedef struct kvloft_records_options {
+  uint32_t struct_size;
+  // A `KVLOFT_RECORDS_*`.
+  uint32_t level;
+  // Names the session. It may be NULL.
+  const char *label;
+  // Past this, the file's oldest records go. The default is 256 MiB.
+  uint64_t max_bytes;
+} kvloft_records_options;
+
+// One process's run.
+typedef struct kvloft_session {
+  uint32_t struct_size;
+  uint32_t pid;
+  // A later session has a higher one. It is never 0.
+  uint64_t id;
+  // Since 1970.
+  uint64_t start_us;
+  // kvloft's.
+  const char *version;
+  const char *label;
+  // The operating system, processor, kernel and host name.
+  const char *system;
+  // "basic" or "full".
+  const char *level;
+} kvloft_session;
+
+// Takes a session, which lasts for the call, and returns 0 for the next. It must not throw.
+typedef int32_t (*kvloft_session_fn)(void *user, const struct kvloft_session *session);
+
+typedef struct kvloft_record {
+  uint32_t struct_size;
+  uint32_t reserved;
+  uint64_t session;
+  // Counts the session's records of every kind from 0. A dropped one leaves a gap.
+  uint64_t sequence;
+  // Since the session's start, by the monotonic clock.
+  uint64_t time_ns;
+  const char *kind;
+  // CBOR. `docs/formats.md` has each kind's fields.
+  const uint8_t *body;
+  size_t body_size;
+} kvloft_record;
+
+// Takes a record, which lasts for the call, and returns 0 for the next. It must not throw.
+typedef int32_t (*kvloft_record_fn)(void *user, const struct kvloft_record *record);
+
 #define KVLOFT_OK 0
 
 // An argument, URL or input is malformed. Nothing was changed.
@@ -1835,6 +1930,68 @@ kvloft_status kvloft_select_worker(const struct kvloft_overlap *overlaps,
                                    size_t stride,
                                    const struct kvloft_selection *selection,
                                    struct kvloft_choice *out_choice);
+
+// Gives `each` every series of this process's stores, tiers, queues, indexes and caches, with those of one
+// metric together. They are always counted, and outlive their handles. A forked child starts from zero.
+//
+// Threads: any. It makes no other call wait. The callback may call kvloft. Keeps no pointer.
+kvloft_status kvloft_metrics_read(kvloft_metric_fn each, void *user);
+
+// Gives `sink` the same series in Prometheus's text format, version 0.0.4, in one call and with no NUL.
+//
+// Threads: any. Keeps no pointer.
+kvloft_status kvloft_metrics_text(kvloft_bytes_fn sink, void *user);
+
+// Starts recording the whole process to a file that any number of processes may share, after ending the
+// session that is running. It takes the place of the variable `KVLOFT_RECORDS`. `settings` may be NULL. It
+// fails if the file cannot be used, unless it is only locked. Later trouble with the file costs records only.
+//
+// Threads: any. Keeps no pointer.
+kvloft_status kvloft_records_start(const char *path, const struct kvloft_records_options *settings);
+
+// Waits until all that was recorded so far is in the file, or says why it is not. `exit` does so too, for
+// up to 2 s.
+//
+// Threads: any.
+kvloft_status kvloft_records_flush(uint32_t timeout_ms);
+
+// Flushes, and ends the session whatever it returns. `KVLOFT_RECORDS` starts none afterwards.
+//
+// Threads: any.
+kvloft_status kvloft_records_stop(uint32_t timeout_ms);
+
+// Records the engine's own mark, or with a duration, a span that ends now. `detail` may be NULL. Both are
+// stored as they are. With no recording, it does nothing.
+//
+// Threads: any. It never waits for the file. Keeps no pointer.
+kvloft_status kvloft_records_mark(const char *name, const char *detail, uint64_t duration_ns);
+
+// Gives `each` the sessions of a file, oldest first. `out_skipped` counts the rows that did not decode. A
+// file of another format version is `KVLOFT_ERROR_MISMATCH`, and one that stays locked for 5 s is
+// `KVLOFT_ERROR_BUSY`.
+//
+// Threads: any. The callback may call kvloft, and holds up no writer. Keeps no pointer.
+kvloft_status kvloft_records_sessions(const char *path,
+                                      kvloft_session_fn each,
+                                      void *user,
+                                      uint64_t *out_skipped);
+
+// As `kvloft_records_sessions`, for the records of a `kind` and a `session`, by session and then by sequence
+// number. NULL is every kind, and 0 every session. Its memory does not grow with the file.
+//
+// Threads: any. The callback may call kvloft, and holds up no writer. Keeps no pointer.
+kvloft_status kvloft_records_read(const char *path,
+                                  const char *kind,
+                                  uint64_t session,
+                                  kvloft_record_fn each,
+                                  void *user,
+                                  uint64_t *out_skipped);
+
+// Keeps the newest `keep` sessions of a file, and says how many went. What a running process writes under a
+// pruned session goes at the next prune.
+//
+// Threads: any, and other processes may write meanwhile. Keeps no pointer.
+kvloft_status kvloft_records_prune(const char *path, uint64_t keep, uint64_t *out_pruned);
 
 #ifdef __cplusplus
 }  // extern "C"

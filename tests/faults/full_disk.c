@@ -11,6 +11,7 @@ int main(int argc, char **argv) {
     FAILS(kvloft_store_connect("big?size=16M", NULL, &other), NO_SPACE, "no space");
     kvloft_store *store = connect_to(".", "kv?size=8M");
     CHECK(put_seeded(store, "first", MIB, 0) == KVLOFT_ITEM_DONE);
+    OK(kvloft_records_start("records", NULL));
 
     const int filler = open("filler", O_WRONLY | O_CREAT, 0600);
     static char page[4096];
@@ -27,6 +28,8 @@ int main(int argc, char **argv) {
         CHECK(get_seeded(store, name, 100 * KIB, i) == KVLOFT_ITEM_DONE);
     }
     OK(kvloft_store_close(store, 0));
+    OK(kvloft_records_mark("lost", NULL, 0));
+    FAILS(kvloft_records_stop(0), NO_SPACE, "full");
 
     // The arena loses its pages, and another file takes them.
     CHECK(truncate("kv/kvloft.arena", 0) == 0);
