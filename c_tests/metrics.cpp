@@ -1,8 +1,8 @@
 // The counters of each part, and the C++ wrappers of the recorder. With a third argument, it writes the
 // Prometheus text and the values there, for tests/records.
-#include "resident.h"
-
 #include <fstream>
+
+#include "resident.h"
 
 namespace {
 
@@ -13,7 +13,8 @@ uint64_t count(const std::string &name, const Labels &labels = {}) {
     uint64_t sum = 0, series = 0;
     for (const auto &metric : kvloft::metrics()) {
         if (metric.name != "kvloft_" + name) continue;
-        if (!std::includes(metric.labels.begin(), metric.labels.end(), labels.begin(), labels.end())) continue;
+        if (!std::includes(metric.labels.begin(), metric.labels.end(), labels.begin(), labels.end()))
+            continue;
         sum += metric.value, series++;
     }
     CHECK(series > 0);
@@ -28,25 +29,27 @@ size_t recorded(const std::string &file, const std::string &kind) {
 
 void tiers(const std::string &memory, const std::string &disk) {
     const Labels fast = {{"tier", memory + "/a \"b\"\\\n} 1\né"}}, slow = {{"tier", disk + "/slow"}};
-    const auto store = kvloft::Store::connect("file://" + memory + "/a%20%22b%22%5C%0A%7D%201%0A%C3%A9?size=1MiB;" +
-                                              disk + "/slow?size=8MiB");
+    const auto store = kvloft::Store::connect(
+        "file://" + memory + "/a%20%22b%22%5C%0A%7D%201%0A%C3%A9?size=1MiB;" + disk + "/slow?size=8MiB");
     std::vector<char> bytes(400 * KIB), huge(9 * MIB);
     for (const char *name : {"a", "b", "c", "c"}) {
-        kvloft::Item items[] = {{name, bytes.data(), bytes.size()}};
+        kvloft::Item items[] = {kvloft::Item(name, bytes.data(), bytes.size())};
         store.submit_put(items).wait();
         store.flush();
     }
-    CHECK(count("store_puts_total", {{"outcome", "done"}}) == 4 && count("tier_written_objects_total", fast) == 3);
-    CHECK(count("tier_moved_objects_total", slow) == 3 && count("tier_written_bytes_total", slow) == 1200 * KIB);
+    CHECK(count("store_puts_total", {{"outcome", "done"}}) == 4 &&
+          count("tier_written_objects_total", fast) == 3);
+    CHECK(count("tier_moved_objects_total", slow) == 3 &&
+          count("tier_written_bytes_total", slow) == 1200 * KIB);
     CHECK(count("tier_evicted_objects_total", fast) == 1 && count("tier_evicted_bytes_total") == 400 * KIB);
     CHECK(count("queue_finished_total", {{"result", "ok"}}) == 4 && count("queue_operation_seconds") == 4);
     CHECK(count("queue_operations") + count("queue_bytes") + count("tier_queued_writes") == 0);
 
-    kvloft::Item gets[] = {{"a", bytes.data(), bytes.size()}, {"z", bytes.data(), 1}};
+    kvloft::Item gets[] = {kvloft::Item("a", bytes.data(), bytes.size()), kvloft::Item("z", bytes.data(), 1)};
     store.get(gets);
     CHECK(count("store_gets_total", {{"outcome", "missing"}}) == 1 && count("store_gets_total") == 2);
     CHECK(count("tier_read_bytes_total", slow) == 400 * KIB && count("tier_moved_objects_total", fast) == 1);
-    kvloft::Item too_large[] = {{"huge", huge.data(), huge.size()}};
+    kvloft::Item too_large[] = {kvloft::Item("huge", huge.data(), huge.size())};
     store.put(too_large);
     CHECK(count("tier_refused_objects_total", {{"cause", "no_room"}}) == 2);
     CHECK(store.purge_prefix("") == 3 && count("tier_purged_objects_total", slow) == 3);
@@ -59,8 +62,10 @@ void cache() {
     CHECK(publish(cache, "mn", {5}).n_refused == 1 && count("cache_refused_blocks_total") == 1);
     const auto lease = cache.acquire(cache.sequence(prompt("abcde")));
     CHECK(!cache.acquire(cache.sequence(prompt("q"))) && count("cache_requests_total") == 2);
-    CHECK(count("cache_hits_total") == 1 && count("cache_reused_tokens_total", {{"source", "resident"}}) == 8);
-    CHECK(count("cache_misses_total", {{"reason", "missing"}}) == 2 && count("cache_missed_tokens_total") == 16);
+    CHECK(count("cache_hits_total") == 1 &&
+          count("cache_reused_tokens_total", {{"source", "resident"}}) == 8);
+    CHECK(count("cache_misses_total", {{"reason", "missing"}}) == 2 &&
+          count("cache_missed_tokens_total") == 16);
     CHECK(count("cache_published_blocks_total") == 5 && count("cache_evicted_blocks_total") == 1);
     await([] { return count("cache_expired_leases_total") == 1; });
 
@@ -111,9 +116,11 @@ int main(int argc, char **argv) {
     }
     kvloft::records::flush();
     const std::pair<const char *, size_t> expected[] = {
-        {"tier", 2}, {"cache", 1},  {"index", 1}, {"mark", 1},    {"span", 1},    {"put", 7},    {"remove", 2},
-        {"move", 4}, {"expiry", 1}, {"purge", 3}, {"request", 3}, {"publish", 3}, {"refusal", 4}, {"evict", 2}};
-    for (const auto &[kind, rows] : expected) check_at(recorded(file, kind) == rows, kind, __FILE__, __LINE__);
+        {"tier", 2},    {"cache", 1},   {"index", 1},   {"mark", 1},   {"span", 1},
+        {"put", 7},     {"remove", 2},  {"move", 4},    {"expiry", 1}, {"purge", 3},
+        {"request", 3}, {"publish", 3}, {"refusal", 4}, {"evict", 2}};
+    for (const auto &[kind, rows] : expected)
+        check_at(recorded(file, kind) == rows, kind, __FILE__, __LINE__);
     kvloft::records::stop();
     CHECK(count("records_written_total") == recorded(file, "") && count("records_dropped_total") == 0);
 

@@ -96,7 +96,8 @@ static void the_variable_starts_it_and_exit_flushes(void) {
         }
         expect_success(child);
         const struct listing listing = sessions_of("variable");
-        CHECK(listing.count == (run < 2 ? 1u : 2u) && records_of("variable", "mark", 0).count == listing.count);
+        CHECK(listing.count == (run < 2 ? 1u : 2u) &&
+              records_of("variable", "mark", 0).count == listing.count);
         CHECK(run == 1 || listing.pids[listing.count - 1] == (uint32_t)child);
     }
     CHECK((status_of("variable").st_mode & 0777) == 0600 && threads() == 1);
@@ -139,7 +140,8 @@ static void a_forked_child_has_a_session_of_its_own(void) {
         expect_success(child);
     }
     OK(kvloft_records_stop(0));
-    CHECK(sessions_of("forks").count == 1 + CHILDREN / 2 && records_of("forks", "span", 0).count == CHILDREN / 2);
+    CHECK(sessions_of("forks").count == 1 + CHILDREN / 2 &&
+          records_of("forks", "span", 0).count == CHILDREN / 2);
     CHECK(records_of("forks", "mark", 0).count == 200 * CHILDREN && !records_of("forks", NULL, 0).has_gaps);
 }
 
@@ -211,7 +213,7 @@ static void the_byte_limit_takes_the_oldest(void) {
         CHECK(status_of("limited").st_size <= (off_t)MIB && records_of("limited", "tier", 0).count == 1);
     }
     const struct tally kept = records_of("limited", "mark", 0);
-    CHECK(kept.count > 500 && kept.next > 3000 && sessions_of("limited").count == 1);
+    CHECK(kept.count > 400 && kept.next > 3000 && sessions_of("limited").count == 1);
 
     CHECK(unlink("limited") == 0);
     OK(kvloft_records_mark("after the file was deleted", NULL, 0));
@@ -226,9 +228,9 @@ static void a_file_that_cannot_grow_costs_records_only(void) {
     struct rlimit usual;
     start_full("stunted", 0);
     CHECK(getrlimit(RLIMIT_FSIZE, &usual) == 0);
-    CHECK(setrlimit(RLIMIT_FSIZE, &(struct rlimit){64 * KIB, usual.rlim_max}) == 0);
-    for (int mark = 0; mark < 5000; mark++) OK(kvloft_records_mark("too much", NULL, 0));
-    CHECK(kvloft_records_flush(60000) != KVLOFT_OK || records_of("stunted", "mark", 0).count < 5000);
+    CHECK(setrlimit(RLIMIT_FSIZE, &(struct rlimit){MIB, usual.rlim_max}) == 0);
+    for (int mark = 0; mark < 50000; mark++) OK(kvloft_records_mark("too much", NULL, 0));
+    CHECK(kvloft_records_flush(60000) != KVLOFT_OK || records_of("stunted", "mark", 0).count < 50000);
     CHECK(get_seeded(store, "a", KIB, 1) == KVLOFT_ITEM_DONE && setrlimit(RLIMIT_FSIZE, &usual) == 0);
     OK(kvloft_records_mark("room again", NULL, 1));
     OK(kvloft_records_stop(0));

@@ -95,7 +95,8 @@ int main(int argc, char **argv) try {
     require(argc == 3 || argc == 4, "usage: resume STORE_URL MODEL.gguf [KV_TYPE] <PROMPT");
     llama_log_set(log_errors, nullptr);
     llama_backend_init();
-    resume(argv[1], argv[2], kv_type(argc == 4 ? argv[3] : "f16"), {std::istreambuf_iterator<char>(std::cin), {}});
+    resume(argv[1], argv[2], kv_type(argc == 4 ? argv[3] : "f16"),
+           {std::istreambuf_iterator<char>(std::cin), {}});
 } catch (const std::exception &error) {
     std::cerr << "resume: " << error.what() << '\n';
     return 2;

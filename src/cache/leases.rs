@@ -73,7 +73,7 @@ impl Shared {
                 Some(time) if time > now => drop(self.wake.wait_until(&mut table, time)),
                 Some(_) => {
                     let expired = table.sweep(now);
-observer.expired(expired.len());
+                    observer.expired(expired.len());
                     MutexGuard::unlocked(&mut table, || drop(expired));
                 }
             }

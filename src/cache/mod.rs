@@ -169,16 +169,21 @@ impl Cache {
         let (fields, identity) = (identity, identity.digest(block_tokens, shards, spaces)?);
         let observer = Arc::new(Observer::new((&identity).into()));
         options.check_resident(store.is_some())?;
-        let resident = options.resident.clone().map(|options| Resident::new(options, (&identity).into(), observer.clone()));
+        let resident = options
+            .resident
+            .clone()
+            .map(|options| Resident::new(options, (&identity).into(), observer.clone()));
         let resident = resident.transpose()?.map(Arc::new);
         if let (Some(store), Some(resident)) = (&store, &resident) {
             store.purge_too(Arc::<Resident>::downgrade(resident));
         }
-        let (leases, queue) = (Leases::new(options.lease_ttl, observer.clone()), Queue::new(Limits::default()));
+        let (leases, queue) =
+            (Leases::new(options.lease_ttl, observer.clone()), Queue::new(Limits::default()));
         let model = Arc::new(Model { identity, block_tokens: block_tokens as usize, spaces: spaces.clone() });
-        let cache = Self { leases, store, resident, model, options, fetches: Fetches::default(), queue, observer };
-cache.describe(fields);
-Ok(cache)
+        let cache =
+            Self { leases, store, resident, model, options, fetches: Fetches::default(), queue, observer };
+        cache.describe(fields);
+        Ok(cache)
     }
 
     pub fn leases(&self) -> &Leases {

@@ -27,7 +27,9 @@ fn shown(value: &[u8]) -> String {
     let is_plain = |text: &&str| text.len() <= LONGEST_SHOWN_VALUE && !text.contains(char::is_control);
     match (str::from_utf8(value).ok().filter(is_plain), <[u8; 8]>::try_from(value)) {
         (Some(text), _) => text.into(),
-        (_, Ok(word)) if i64::from_le_bytes(word).unsigned_abs() < 1 << 52 => i64::from_le_bytes(word).to_string(),
+        (_, Ok(word)) if i64::from_le_bytes(word).unsigned_abs() < 1 << 52 => {
+            i64::from_le_bytes(word).to_string()
+        }
         (_, Ok(word)) if f64::from_le_bytes(word).is_normal() => format!("{:?}", f64::from_le_bytes(word)),
         _ => format!("#{}", &blake3::hash(value).to_hex()[..16]),
     }
@@ -58,7 +60,13 @@ impl Observer {
 
     /// `blocks` is what the query left to find, and `started` the call's clock if it may take long.
     #[inline]
-    pub fn acquired(&self, content: &Content, blocks: Range<usize>, found: &Match, started: Option<&Control>) {
+    pub fn acquired(
+        &self,
+        content: &Content,
+        blocks: Range<usize>,
+        found: &Match,
+        started: Option<&Control>,
+    ) {
         let (chain, tally) = (&content.chain, self.0.tally());
         let (size, resident) = (chain.block_tokens(), found.resident_tokens);
         let miss = match found.stop {
@@ -87,7 +95,10 @@ impl Observer {
                 miss,
                 blocks: Vec::new(),
             };
-            note_blocks(Record::Request(request), chain.digests(chain.blocks())[..chain.blocks()].iter().map(id));
+            note_blocks(
+                Record::Request(request),
+                chain.digests(chain.blocks())[..chain.blocks()].iter().map(id),
+            );
         }
     }
 
@@ -107,7 +118,14 @@ impl Observer {
 
     /// The pages were for the blocks of `digests` from `first` on, and the sequence held `held` before.
     #[inline]
-    pub fn placed(&self, content: &Content, digests: &[Digest], (first, held): (usize, usize), marks: Marks, placed: &Placed) {
+    pub fn placed(
+        &self,
+        content: &Content,
+        digests: &[Digest],
+        (first, held): (usize, usize),
+        marks: Marks,
+        placed: &Placed,
+    ) {
         let accepted = placed.duplicates + placed.stored;
         let refused = digests.len() - first - accepted;
         self.0.tally().add(cache::PUBLISHED, placed.stored as u64).add(cache::REFUSED, refused as u64);
@@ -125,7 +143,12 @@ impl Observer {
     pub fn saved(&self, content: &Content, blocks: Range<usize>, accepted: usize, priority: i8) {
         if is_full() && !blocks.is_empty() {
             let publish = Publish { accepted: accepted as u32, priority, ..Publish::default() };
-            self.note_publish(content, &content.chain.digests(blocks.end)[..blocks.end], blocks.start, publish);
+            self.note_publish(
+                content,
+                &content.chain.digests(blocks.end)[..blocks.end],
+                blocks.start,
+                publish,
+            );
         }
     }
 
@@ -140,7 +163,8 @@ impl Observer {
         };
         if is_full() && count > 0 {
             let classes = if let Leaving::ForRoom(classes) = why { classes } else { u64::MAX };
-            let (displaced, pinned, left) = (why == Leaving::Displaced, left.pinned as u32, left.blocks as u32);
+            let (displaced, pinned, left) =
+                (why == Leaving::Displaced, left.pinned as u32, left.blocks as u32);
             let evict = Evict { handle, cause, displaced, left, pinned, classes, blocks: Vec::new() };
             note_blocks(Record::Evict(evict), keys.map(|key| Id(key.tail())));
         }
@@ -181,7 +205,13 @@ impl Cache {
         let CacheOptions { block_tokens, shards, ref resident, .. } = self.options;
         let mut spaces = String::new();
         for space in &self.options.spaces {
-            let _ = write!(spaces, "{}{:?} v{}", if spaces.is_empty() { "" } else { ", " }, space.kind, space.version);
+            let _ = write!(
+                spaces,
+                "{}{:?} v{}",
+                if spaces.is_empty() { "" } else { ", " },
+                space.kind,
+                space.version
+            );
             if space.window_tokens > 0 {
                 let _ = write!(spaces, " of {} tokens", space.window_tokens);
             }
@@ -190,7 +220,10 @@ impl Cache {
         source.describe(Record::Cache(Box::new(CacheConfig {
             handle: source.handle,
             identity: self.identity().to_string(),
-            fields: identity.fields().map(|(name, value)| (name.escape_ascii().to_string(), shown(value))).collect(),
+            fields: identity
+                .fields()
+                .map(|(name, value)| (name.escape_ascii().to_string(), shown(value)))
+                .collect(),
             block_tokens,
             shards,
             spaces: spaces.to_lowercase(),

@@ -221,7 +221,7 @@ impl Cache {
             None => (Found::new(range.start), Vec::new()),
         };
         let found = self.in_tokens(range, &found);
-self.observer.acquired(&sequence.content, asked, &found, self.store.as_ref().map(|_| control));
+        self.observer.acquired(&sequence.content, asked, &found, self.store.as_ref().map(|_| control));
         Ok((found, Lease::new(sequence, hold, pins)))
     }
 }

@@ -10,7 +10,10 @@ Series = tuple[str, frozenset[tuple[str, str]]]
 
 def from_values(text: str) -> dict[Series, float]:
     rows = (row.split("\0") for row in text.split("\1")[:-1])
-    return {(name, frozenset(zip(rest[::2], rest[1::2], strict=True))): float(value) for name, value, *rest in rows}
+    return {
+        (name, frozenset(zip(rest[::2], rest[1::2], strict=True))): float(value)
+        for name, value, *rest in rows
+    }
 
 
 def from_text(text: str) -> dict[Series, float]:

@@ -45,7 +45,8 @@ struct Metric {
 inline std::vector<Metric> metrics() {
     std::vector<Metric> all;
     auto add = [&](const kvloft_metric &it) {
-        all.push_back({it.name, {}, it.kind, it.value, it.sum_seconds, {it.buckets, it.buckets + it.n_buckets}});
+        all.push_back(
+            {it.name, {}, it.kind, it.value, it.sum_seconds, {it.buckets, it.buckets + it.n_buckets}});
         for (const auto &label : Span(it.labels, it.n_labels)) all.back().labels[label.name] = label.value;
     };
     detail::visit_each<kvloft_metric, void>(add, kvloft_metrics_read);

@@ -114,7 +114,11 @@ pub(super) struct Resident {
 }
 
 impl Resident {
-    pub fn new(options: ResidentOptions, identity: IdentityDigest, observer: Arc<super::Observer>) -> Result<Self> {
+    pub fn new(
+        options: ResidentOptions,
+        identity: IdentityDigest,
+        observer: Arc<super::Observer>,
+    ) -> Result<Self> {
         let ResidentOptions { n_pages, page_bytes, max_bytes, .. } = options;
         ensure!(n_pages <= MAX_PAGES, Limit, "there are {n_pages} pages; the limit is {MAX_PAGES}");
         let bytes = page_bytes.checked_mul(n_pages.into()).filter(|&bytes| bytes > 0);
@@ -125,7 +129,14 @@ impl Resident {
         let capacity = (max_bytes.unwrap_or(bytes).min(bytes) / page_bytes) as usize;
         ensure!(capacity > 0, Invalid, "the budget is less than one page of {page_bytes} bytes");
         let tree = Tree::new(n_pages, capacity, options.policy, options.events.then(Journal::new))?;
-        Ok(Self { tree: Mutex::new(tree), options, identity, capacity, observer, offloading: RwLock::default() })
+        Ok(Self {
+            tree: Mutex::new(tree),
+            options,
+            identity,
+            capacity,
+            observer,
+            offloading: RwLock::default(),
+        })
     }
 
     #[inline]
@@ -151,9 +162,15 @@ impl Resident {
     }
 
     /// Carries out a plan, and gives the blocks that must be written back.
-    fn make_room(&self, tree: &mut Tree, freed: &mut PageList, why: super::observe::Leaving) -> Vec<Departed> {
- let left = super::observe::Remainder { blocks: tree.blocks - tree.victims().len(), pinned: tree.pinned };
- self.observer.leaving(why, tree.victims(), left);
+    fn make_room(
+        &self,
+        tree: &mut Tree,
+        freed: &mut PageList,
+        why: super::observe::Leaving,
+    ) -> Vec<Departed> {
+        let left =
+            super::observe::Remainder { blocks: tree.blocks - tree.victims().len(), pinned: tree.pinned };
+        self.observer.leaving(why, tree.victims(), left);
         let departed = if self.options.offload == Offload::WriteBack { tree.departing() } else { Vec::new() };
         tree.carry_out(true, freed);
         departed

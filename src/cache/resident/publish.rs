@@ -86,7 +86,7 @@ impl Resident {
         held.iter().try_for_each(|held| held.check_is_of(self))?;
         let (mut placed, mut departed, end) = (Placed::default(), Vec::new(), first + pages.len());
         let digests = &content.chain.digests(end)[..end];
-let before = held.as_ref().map_or(0, |held| held.blocks);
+        let before = held.as_ref().map_or(0, |held| held.blocks);
         self.with(|tree| {
             let known = held.as_ref().map_or(0, |held| held.blocks);
             digests[first..].iter().take(PREFETCHED).for_each(|digest| tree.prefetch_bucket(digest.into()));
@@ -140,7 +140,7 @@ let before = held.as_ref().map_or(0, |held| held.blocks);
             (placed.duplicates, placed.stored) = (duplicates, stored);
             Ok(())
         })?;
-self.observer.placed(content, digests, (first, before), marks, &placed);
+        self.observer.placed(content, digests, (first, before), marks, &placed);
         Ok((placed, departed))
     }
 }

@@ -19,7 +19,7 @@ const PATIENCE: Duration = Duration::from_millis(50);
 const MAX_BATCH_BYTES: u64 = 2 << 20;
 /// A batch is at most this share of the limit. Two such shares are left for it, and two for the journal.
 const SHARES: u64 = 16;
-const TRIM_ROWS: u32 = 128;
+const TRIM_ROWS: u32 = 32;
 
 /// Where a session lies in a file.
 #[derive(Clone, Copy, Default)]

@@ -115,11 +115,12 @@ fn attempt<T: Default>(
     if (1..LEAST_FILE_BYTES).contains(&metadata.len()) {
         return Err(foreign());
     }
+    // A write past `ulimit -f` would kill a caller with SIGXFSZ. The writer's thread takes no signals.
+    let may_write = access == Access::Make || 2 * metadata.len() <= sys::file::size_limit();
+    ensure!(may_write || access == Access::Read, Limit, "it and its journal may not fit under ulimit -f");
     // A reader may have to undo the transaction of a writer that was killed. Closing undoes our own.
-    let db = Connection::open_with_flags(
-        path,
-        OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX,
-    )?;
+    let mode = if may_write { OpenFlags::SQLITE_OPEN_READ_WRITE } else { OpenFlags::SQLITE_OPEN_READ_ONLY };
+    let db = Connection::open_with_flags(path, mode | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
     db.busy_timeout(LOCK_WAIT)?;
     if access == Access::Make && metadata.len() == 0 {
         // Without this, the file would never shrink.
