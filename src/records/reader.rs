@@ -44,6 +44,7 @@ impl Row {
 
 /// Where a scan has got to.
 #[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "records"), allow(dead_code))]
 pub(super) struct Position {
     /// The last session and sequence number that it passed.
     pub after: (i64, i64),

@@ -188,6 +188,16 @@ impl Writer {
             self.file.make()?;
             self.has_made_file = true;
         }
+        self.write_rows()?;
+        if self.is_kept && std::mem::take(&mut self.lost_configurations) {
+            let open: Vec<_> = configurations().lock().values().cloned().collect();
+            open.into_iter().for_each(|record| self.push(record));
+            self.write_rows()?;
+        }
+        Ok(())
+    }
+
+    fn write_rows(&mut self) -> Result<()> {
         while self.is_kept && !(self.rows.is_empty() && self.file.has_session()) {
             let (most, mut bytes) = (self.file.batch_bytes(), 0);
             let fitting = self.rows.iter().take_while(|row| {
@@ -202,10 +212,6 @@ impl Writer {
             self.lost_configurations |= self.file.append(&self.rows.make_contiguous()[..count])?;
             self.meter.tally().add(recorder::WRITTEN, count as u64);
             self.remove_rows(count);
-            if std::mem::take(&mut self.lost_configurations) {
-                let open: Vec<_> = configurations().lock().values().cloned().collect();
-                open.into_iter().for_each(|record| self.push(record));
-            }
         }
         Ok(())
     }

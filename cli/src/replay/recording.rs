@@ -1,12 +1,17 @@
 //! A full-level recording, as the calls that each cache got.
 
-use std::{collections::BTreeMap, fs::File, io::Read, path::Path};
+use std::{
+    collections::btree_map::{BTreeMap, Entry},
+    fs::File,
+    io::Read,
+    path::Path,
+};
 
 use anyhow::{Result, ensure};
 use kvloft::{
     cache::{Marks, Policy},
     records::{
-        Record,
+        Filter, Record, Records,
         record::{Evict, Id, Publish, Removal, Request},
     },
 };
@@ -179,16 +184,22 @@ impl Recording {
         // Caches without resident pages share the first script, as they share their store.
         let mut recording = Self { scripts: vec![Script::default()], ..Self::default() };
         let mut resident = BTreeMap::new();
+        // After the byte limit has taken a cache's configuration, it comes again later than its requests.
+        for found in Records::of(path, Filter { session: only, kinds: &["cache"] })? {
+            let (row, Record::Cache(cache)) = found? else { continue };
+            if cache.resident_blocks > 0
+                && let Entry::Vacant(place) = resident.entry((row.session, cache.handle))
+            {
+                place.insert(recording.scripts.len());
+                let (size, policy) =
+                    (Some(cache.resident_blocks as usize), cache.policy.and_then(|it| it.parse().ok()));
+                recording.scripts.push(Script { size, policy, ..Script::default() });
+            }
+        }
         timeline.read(|event| {
             let (session, scripts) = (event.session.id, &mut recording.scripts);
             let script = |handle| resident.get(&(session, handle)).copied().unwrap_or(0);
             match event.record {
-                Record::Cache(cache) if cache.resident_blocks > 0 && script(cache.handle) == 0 => {
-                    resident.insert((session, cache.handle), scripts.len());
-                    let (size, policy) =
-                        (Some(cache.resident_blocks as usize), cache.policy.and_then(|it| it.parse().ok()));
-                    scripts.push(Script { size, policy, ..Script::default() });
-                }
                 Record::Request(request) => {
                     let (wanted, live) = scripts[script(request.handle)].acquire(request);
                     recording.requests += 1;

@@ -133,12 +133,13 @@ impl Appender {
     fn insert(&self, db: &Connection, rows: &[Row]) -> Result<(Place, bool)> {
         let (token, trimmed) =
             (number(db, "SELECT token FROM file")?, number(db, "SELECT trimmed FROM file")?);
+        let is_new = self.place.is_none_or(|place| place.token != token);
         let (mut place, mut lost_configuration) = match self.place {
-            Some(place) if place.token == token => (place, false),
+            Some(place) if !is_new => (place, false),
             earlier => (Place { token, id: self.new_id(db)?, ..Place::default() }, earlier.is_some()),
         };
         // A session that the byte limit took comes back with its next rows. One that was pruned does not.
-        if place.last_row <= trimmed {
+        if is_new || (1..=trimmed).contains(&place.last_row) {
             let Session { start_us, version, label, pid, system, level, .. } = &self.session;
             let values = params![place.id, start_us.cast_signed(), version, label, pid, system, level];
             db.execute("INSERT OR IGNORE INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?)", values)?;
