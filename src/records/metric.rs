@@ -169,7 +169,7 @@ parts! {
         TRIPS = counter("kvloft_tier_breaker_trips_total", "How often a breaker opened.").notable();
         QUEUED_WRITES = gauge("kvloft_tier_queued_writes", "Writes behind that are still to come.");
         DROPPED_WRITES = counter("kvloft_tier_dropped_writes_total", "Writes behind that were given up.").notable();
-        TIME = histogram("kvloft_tier_batch_seconds", "Batches that move bytes.").by("action", &["get", "put"]);
+        TIME = histogram("kvloft_tier_batch_seconds", "Gets and puts; in memory, only from 64 KiB.").by("action", &["get", "put"]);
     }
     queue by None => {
         SUBMITTED = counter("kvloft_queue_submitted_total", "Operations that were accepted.").by("lane", LANES);

@@ -18,6 +18,9 @@ use crate::{
     },
 };
 
+/// Reading the clock twice would add a tenth to a small batch in memory.
+const LEAST_TIMED_BYTES: u64 = 64 << 10;
+
 fn id(name: &[u8]) -> Id {
     Name::new(name).ok().and_then(Name::block_key).map_or_else(|| Id(xxh3_64(name)), |key| Id(key.tail()))
 }
@@ -154,9 +157,12 @@ impl Level {
     fn timed(self: &Arc<Self>, batch: Batch, items: &mut Items<'_, '_>, control: &Control) -> Result<()> {
         let is_put = batch == Batch::Put;
         self.run(items, |tier, items| {
-            let start = Instant::now();
+            let bytes = || items.iter().fold(0u64, |sum, item| sum.saturating_add(item.bytes.len()));
+            let start = (self.medium != Medium::Memory || bytes() >= LEAST_TIMED_BYTES).then(Instant::now);
             let result = if is_put { tier.put(items, control) } else { tier.get(items, control) };
-            self.observer.source.tally().time(tier::TIME.at(is_put.into()), start.elapsed());
+            start.map(|start| {
+                self.observer.source.tally().time(tier::TIME.at(is_put.into()), start.elapsed())
+            });
             for item in items.iter().filter(|_| self.local.is_none()) {
                 match item.outcome {
                     Outcome::Done if is_put => self.observer.stored(item.name.as_bytes(), item.size),
