@@ -12,7 +12,7 @@ use std::{
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 
-use super::{Lease, Observer, Sequence};
+use super::{Lease, Sequence};
 use crate::{
     Error, Result,
     error::{ensure, error},
@@ -56,7 +56,6 @@ pub struct LeaseStats {
 pub struct Leases {
     shared: Arc<Shared>,
     ttl: Duration,
-    observer: Arc<Observer>,
 }
 
 fn stale(id: u64) -> Error {
@@ -64,7 +63,7 @@ fn stale(id: u64) -> Error {
 }
 
 impl Shared {
-    fn sweep_until_closed(&self, observer: &Observer) {
+    fn sweep_until_closed(&self) {
         let mut table = self.table.lock();
         while !table.is_closed {
             let now = Instant::now();
@@ -73,7 +72,6 @@ impl Shared {
                 Some(time) if time > now => drop(self.wake.wait_until(&mut table, time)),
                 Some(_) => {
                     let expired = table.sweep(now);
-                    observer.expired(expired.len());
                     MutexGuard::unlocked(&mut table, || drop(expired));
                 }
             }
@@ -105,8 +103,8 @@ impl Table {
 }
 
 impl Leases {
-    pub(super) fn new(ttl: Duration, observer: Arc<Observer>) -> Self {
-        Self { shared: Arc::default(), ttl, observer }
+    pub(super) fn new(ttl: Duration) -> Self {
+        Self { shared: Arc::default(), ttl }
     }
 
     /// Keeps a lease until it is removed, or has lain unused for `ttl`. `None` is the cache's own.
@@ -117,8 +115,8 @@ impl Leases {
         let mut table = self.shared.table.lock();
         ensure!(table.entries.len() < MAX_LEASES, Busy, "{MAX_LEASES} leases are live, which is the limit");
         if table.sweeper.is_none() {
-            let (shared, observer) = (self.shared.clone(), self.observer.clone());
-            let sweeper = sys::thread::spawn("kvloft-leases", move || shared.sweep_until_closed(&observer));
+            let shared = self.shared.clone();
+            let sweeper = sys::thread::spawn("kvloft-leases", move || shared.sweep_until_closed());
             table.sweeper = Some(sweeper.map_err(|cause| Error::io("start a thread", cause))?);
         }
         self.shared.sweep_by(&mut table, deadline);

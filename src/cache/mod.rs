@@ -3,7 +3,6 @@
 mod lease;
 mod leases;
 mod model;
-mod observe;
 mod pages;
 mod progress;
 mod resident;
@@ -17,7 +16,6 @@ use std::{ops::Range, sync::Arc, time::Duration};
 pub use lease::Lease;
 pub use leases::{LeaseStats, Leases};
 use model::Model;
-use observe::Observer;
 pub use pages::Fetch;
 use pages::Fetches;
 pub use progress::{Demoted, SpaceStatus, Step};
@@ -149,7 +147,6 @@ pub struct Cache {
     fetches: Fetches,
     /// Runs submitted work where there is no store to do so.
     queue: Queue,
-    observer: Arc<Observer>,
 }
 
 impl Cache {
@@ -166,24 +163,16 @@ impl Cache {
             "there are {shards} shards; there must be 1 to {MAX_SHARDS}"
         );
         CacheOptions::check_space_count(spaces.len())?;
-        let (fields, identity) = (identity, identity.digest(block_tokens, shards, spaces)?);
-        let observer = Arc::new(Observer::new((&identity).into()));
+        let identity = identity.digest(block_tokens, shards, spaces)?;
         options.check_resident(store.is_some())?;
-        let resident = options
-            .resident
-            .clone()
-            .map(|options| Resident::new(options, (&identity).into(), observer.clone()));
+        let resident = options.resident.clone().map(|options| Resident::new(options, (&identity).into()));
         let resident = resident.transpose()?.map(Arc::new);
         if let (Some(store), Some(resident)) = (&store, &resident) {
             store.purge_too(Arc::<Resident>::downgrade(resident));
         }
-        let (leases, queue) =
-            (Leases::new(options.lease_ttl, observer.clone()), Queue::new(Limits::default()));
+        let (leases, queue) = (Leases::new(options.lease_ttl), Queue::new(Limits::default()));
         let model = Arc::new(Model { identity, block_tokens: block_tokens as usize, spaces: spaces.clone() });
-        let cache =
-            Self { leases, store, resident, model, options, fetches: Fetches::default(), queue, observer };
-        cache.describe(fields);
-        Ok(cache)
+        Ok(Self { leases, store, resident, model, options, fetches: Fetches::default(), queue })
     }
 
     pub fn leases(&self) -> &Leases {
@@ -293,7 +282,6 @@ impl Cache {
     pub fn publish(&self, sequence: &Sequence, request: Publish<'_>, control: &Control) -> Result<Published> {
         self.check_publish(sequence, &request)?;
         let Publish { block, address, priority, contents } = request;
-        self.observer.saved(&sequence.content, block..block + 1, 1, priority);
         put(self.store()?, &self.labels(sequence, block..block + 1, address, priority)[0], contents, control)
     }
 }

@@ -211,7 +211,6 @@ impl Cache {
     /// from a server if it must. If it fails, nothing is pinned.
     pub fn acquire(&self, sequence: &Sequence, query: Query, control: &Control) -> Result<(Match, Lease)> {
         let mut range = self.check_query(sequence, query)?;
-        let asked = range.clone();
         let hold = self.resident.as_ref().map(|resident| resident.lease(&sequence.content, range.end));
         let hold = hold.transpose()?.inspect(|hold| range.start = hold.blocks);
         let (found, pins) = match self.search(sequence, control) {
@@ -220,9 +219,7 @@ impl Cache {
             }
             None => (Found::new(range.start), Vec::new()),
         };
-        let found = self.in_tokens(range, &found);
-        self.observer.acquired(&sequence.content, asked, &found, self.store.as_ref().map(|_| control));
-        Ok((found, Lease::new(sequence, hold, pins)))
+        Ok((self.in_tokens(range, &found), Lease::new(sequence, hold, pins)))
     }
 }
 

@@ -90,15 +90,7 @@ impl Resident {
         self.with(|tree| {
             let planned = self.plan(tree, choice);
             let (mut evicted, goes_ahead) = self.judge(tree, planned, choice.target, request.commit);
-            let departed = if goes_ahead {
-                self.make_room(
-                    tree,
-                    &mut evicted.pages,
-                    crate::cache::observe::Leaving::ForRoom(request.classes),
-                )
-            } else {
-                Vec::new()
-            };
+            let departed = if goes_ahead { self.make_room(tree, &mut evicted.pages) } else { Vec::new() };
             Ok((evicted, departed))
         })
     }

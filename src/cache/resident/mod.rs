@@ -107,18 +107,13 @@ pub(super) struct Resident {
     pub options: ResidentOptions,
     identity: IdentityDigest,
     /// In blocks.
-    pub capacity: usize,
-    observer: Arc<super::Observer>,
+    capacity: usize,
     /// Offloads share it until the store knows of them, and a purge takes it, so that they cannot undo one.
     pub offloading: RwLock<()>,
 }
 
 impl Resident {
-    pub fn new(
-        options: ResidentOptions,
-        identity: IdentityDigest,
-        observer: Arc<super::Observer>,
-    ) -> Result<Self> {
+    pub fn new(options: ResidentOptions, identity: IdentityDigest) -> Result<Self> {
         let ResidentOptions { n_pages, page_bytes, max_bytes, .. } = options;
         ensure!(n_pages <= MAX_PAGES, Limit, "there are {n_pages} pages; the limit is {MAX_PAGES}");
         let bytes = page_bytes.checked_mul(n_pages.into()).filter(|&bytes| bytes > 0);
@@ -129,14 +124,7 @@ impl Resident {
         let capacity = (max_bytes.unwrap_or(bytes).min(bytes) / page_bytes) as usize;
         ensure!(capacity > 0, Invalid, "the budget is less than one page of {page_bytes} bytes");
         let tree = Tree::new(n_pages, capacity, options.policy, options.events.then(Journal::new))?;
-        Ok(Self {
-            tree: Mutex::new(tree),
-            options,
-            identity,
-            capacity,
-            observer,
-            offloading: RwLock::default(),
-        })
+        Ok(Self { tree: Mutex::new(tree), options, identity, capacity, offloading: RwLock::default() })
     }
 
     #[inline]
@@ -162,15 +150,7 @@ impl Resident {
     }
 
     /// Carries out a plan, and gives the blocks that must be written back.
-    fn make_room(
-        &self,
-        tree: &mut Tree,
-        freed: &mut PageList,
-        why: super::observe::Leaving,
-    ) -> Vec<Departed> {
-        let left =
-            super::observe::Remainder { blocks: tree.blocks - tree.victims().len(), pinned: tree.pinned };
-        self.observer.leaving(why, tree.victims(), left);
+    fn make_room(&self, tree: &mut Tree, freed: &mut PageList) -> Vec<Departed> {
         let departed = if self.options.offload == Offload::WriteBack { tree.departing() } else { Vec::new() };
         tree.carry_out(true, freed);
         departed

@@ -131,9 +131,6 @@ impl Tree {
         self.plan.victims.len()
     }
 
-    pub fn victims(&self) -> impl ExactSizeIterator<Item = Key> {
-        self.plan.victims.iter().map(|&(id, _)| self.node(id).key)
-    }
     pub fn abandon_plan(&mut self) {
         for (id, _) in self.plan.victims.drain(..) {
             let parent = self.nodes[id as usize].parent;

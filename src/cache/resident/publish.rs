@@ -86,7 +86,6 @@ impl Resident {
         held.iter().try_for_each(|held| held.check_is_of(self))?;
         let (mut placed, mut departed, end) = (Placed::default(), Vec::new(), first + pages.len());
         let digests = &content.chain.digests(end)[..end];
-        let before = held.as_ref().map_or(0, |held| held.blocks);
         self.with(|tree| {
             let known = held.as_ref().map_or(0, |held| held.blocks);
             digests[first..].iter().take(PREFETCHED).for_each(|digest| tree.prefetch_bucket(digest.into()));
@@ -120,7 +119,7 @@ impl Resident {
                 let (classes, max_priority) = (u64::MAX, marks.priority);
                 placed.displaced =
                     self.plan(tree, Choice { classes, max_priority, protected: 0, target, most: target });
-                departed = self.make_room(tree, &mut placed.freed, crate::cache::observe::Leaving::Displaced);
+                departed = self.make_room(tree, &mut placed.freed);
             }
             let stored = new.len().min(self.capacity - tree.blocks);
             new[stored..].iter().for_each(|&page| tree.owned.flip(page));
@@ -140,7 +139,6 @@ impl Resident {
             (placed.duplicates, placed.stored) = (duplicates, stored);
             Ok(())
         })?;
-        self.observer.placed(content, digests, (first, before), marks, &placed);
         Ok((placed, departed))
     }
 }
