@@ -2,6 +2,7 @@
 
 mod observe;
 mod queue;
+mod turns;
 mod workers;
 
 use std::{
@@ -14,6 +15,7 @@ use std::{
 
 pub use queue::{Lane, Limits, Operation, Progress, Until};
 pub(crate) use queue::{Loan, Queue};
+pub(crate) use turns::{Turn, Turns};
 pub(crate) use workers::{Pending, Workers};
 
 use crate::{Result, error::ensure};
