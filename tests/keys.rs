@@ -56,7 +56,8 @@ fn names_in_a_store(scope: &Scope<'_>) -> Vec<String> {
     let sequence = cache.sequence(&[1, 2, 3, 4, 5], scope).unwrap();
     for block in 0..2 {
         let contents = Contents::Bytes(b"state"[..].into());
-        let request = Publish { subject: Subject::Block(block), address: Address::default(), priority: 0, contents };
+        let request =
+            Publish { subject: Subject::Block(block), address: Address::default(), priority: 0, contents };
         cache.publish(&sequence, request, &store.control(None)).unwrap();
     }
     store

@@ -15,7 +15,7 @@ use std::{
 use kvloft::{
     cache::{
         Address, Cache, CacheOptions, Contents, Evict, Marks, Policy, Publish, Query, ResidentOptions,
-        Sequence,
+        Sequence, Subject,
     },
     key::{Identity, Scope, Selector, Space, SpaceKind},
     op::Control,
@@ -101,7 +101,8 @@ fn ask(cache: &Cache, blocks: &str) -> usize {
 fn publish(cache: &Cache, blocks: &str, which: std::ops::Range<usize>) {
     for block in which {
         let contents = Contents::Bytes([7; 400 << 10][..].into());
-        let request = Publish { block, address: Address::default(), priority: 0, contents };
+        let request =
+            Publish { subject: Subject::Block(block), address: Address::default(), priority: 0, contents };
         cache.publish(&sequence(cache, blocks), request, &cache.control(None)).unwrap();
     }
 }
@@ -237,7 +238,8 @@ fn run_engine(size: usize, policy: Policy, room: Room, seed: u64) -> usize {
                 free.extend(cache.evict_pages(&Evict::bytes(missing.max(least) as u64), None).unwrap().pages);
             }
             let mut pages = free.split_off(free.len() - count);
-            let placed = cache.publish_pages(&sequence, done, &mut pages, Marks::default(), None).unwrap();
+            let placed =
+                cache.publish_pages(&sequence, (0, done), &mut pages, Marks::default(), None).unwrap();
             free.extend(placed.freed);
             done += count;
         }

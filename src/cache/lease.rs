@@ -48,7 +48,7 @@ pub(super) struct ResidentPart {
 /// A match's resident pages, and its parts in the store, by space and then by block.
 pub struct Lease {
     pub(super) content: Arc<Content>,
-    n_tokens: usize,
+    pub(super) n_tokens: usize,
     /// What a sequence gets that goes on from here.
     pub(super) provenance: Provenance,
     resident: Option<ResidentPart>,
@@ -201,10 +201,14 @@ impl Lease {
         }
         let ahead =
             std::mem::replace(&mut *control.retry(|wait| part.ahead.try_lock_for(wait))?, Ahead::Over);
-        match ahead {
-            Ahead::Ready(borrow) => Ok(Some(borrow)),
-            _ => part.pinned.open(control),
+        let borrow = match ahead {
+            Ahead::Ready(borrow) => Some(borrow),
+            _ => part.pinned.open(control)?,
+        };
+        if borrow.is_none() {
+            self.content.model.lost_to_damage(self.n_tokens, part.block);
         }
+        Ok(borrow)
     }
 
     fn read_ahead(&self, part: &Part) {

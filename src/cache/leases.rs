@@ -73,6 +73,9 @@ impl Shared {
                 Some(time) if time > now => drop(self.wake.wait_until(&mut table, time)),
                 Some(_) => {
                     let expired = table.sweep(now);
+                    expired
+                        .first()
+                        .inspect(|(_, one)| one.lease.content.model.observer.expired(expired.len()));
                     MutexGuard::unlocked(&mut table, || drop(expired));
                 }
             }

@@ -6,6 +6,7 @@ mod fetch;
 mod lease;
 mod leases;
 mod model;
+mod observe;
 mod pages;
 mod progress;
 mod resident;
@@ -146,7 +147,9 @@ impl Cache {
         let room = resident.as_ref().map(|resident| resident.leasable_bytes);
         let room = room.or_else(|| store.as_ref()?.first_capacity()).unwrap_or(PULLED_BYTES);
         let budget = Budget::new(options.max_leased_bytes, room);
-        Ok(Self { leases, store, resident, model, options, budget, loads: Turns::new(), queue })
+        let cache = Self { leases, store, resident, model, options, budget, loads: Turns::new(), queue };
+        cache.describe(identity);
+        Ok(cache)
     }
 
     pub fn leases(&self) -> &Leases {

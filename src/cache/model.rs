@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::observe::Observer;
 use crate::{
     Result,
     error::{ensure, error},
@@ -17,6 +18,7 @@ pub(super) struct Model {
     pub identity: Digest,
     pub block_tokens: usize,
     pub spaces: Vec<Space>,
+    pub observer: Observer,
 }
 
 fn least_common_multiple(a: usize, b: usize) -> usize {
@@ -58,7 +60,8 @@ impl Model {
             space.check(block_tokens).map_err(|error| error.within(format_args!("space {index}")))?;
         }
         let identity = identity.digest(block_tokens, shards, spaces)?;
-        let model = Self { identity, block_tokens: block_tokens as usize, spaces: spaces.into() };
+        let observer = Observer::new((&identity).into());
+        let model = Self { identity, block_tokens: block_tokens as usize, spaces: spaces.into(), observer };
         ensure!(model.stateful().count() > 0, Invalid, "the model has no space for the state of tokens");
         Ok(model)
     }

@@ -1,11 +1,15 @@
 //! What a cache tells the counters and the recorder. It counts once a call, never once a block.
 
-use std::{fmt::Write, ops::Range, sync::Arc};
+use std::{
+    fmt::{self, Write},
+    ops::Range,
+    sync::Arc,
+};
 
-use super::{Cache, CacheOptions, Marks, Match, Placed, Sequence, Stop, sequence::Content};
+use super::{Cache, CacheOptions, Marks, Match, Model, Placed, Sequence, Stop, sequence::Content};
 use crate::{
-    Error,
-    key::{Digest, Identity, IdentityDigest, Key},
+    Error, ErrorKind,
+    key::{Digest, Identity, IdentityDigest, Key, SpaceKind},
     op::Control,
     records::{
         Record, Source, is_full,
@@ -16,6 +20,8 @@ use crate::{
 };
 
 const LONGEST_SHOWN_VALUE: usize = 64;
+/// A larger eviction takes several records, so that each fits in the smallest file.
+const BLOCKS_PER_EVICT: usize = 4096;
 
 #[inline]
 fn id(digest: &Digest) -> Id {
@@ -53,61 +59,57 @@ pub(super) enum Leaving {
 
 pub(super) struct Observer(Source);
 
+impl fmt::Debug for Observer {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "handle {}", self.0.handle)
+    }
+}
+
 impl Observer {
     pub fn new(digest: IdentityDigest) -> Self {
         Self(Source::new(&cache::PART, &digest.to_string()))
     }
 
-    /// `blocks` is what the query left to find, and `started` the call's clock if it may take long.
+    /// `blocks` is what the query left to find.
     #[inline]
-    pub fn acquired(
-        &self,
-        content: &Content,
-        blocks: Range<usize>,
-        found: &Match,
-        started: Option<&Control>,
-    ) {
+    fn acquired(&self, content: &Content, blocks: Range<usize>, found: &Match) {
         let (chain, tally) = (&content.chain, self.0.tally());
         let (size, resident) = (chain.block_tokens(), found.resident_tokens);
         let miss = match found.stop {
             Stop::Complete => None,
             Stop::Missing => Some(Miss::Missing),
+            Stop::NoCheckpoint => Some(Miss::NoCheckpoint),
+            Stop::Tainted => Some(Miss::Tainted),
+            Stop::NotCacheable => Some(Miss::NotCacheable),
             Stop::Deadline => Some(Miss::Deadline),
             Stop::TierDown => Some(Miss::TierDown),
         };
-        let known = blocks.start * size;
+        let (known, wanted) = (blocks.start * size, blocks.end * size);
         tally.add(cache::REQUESTS, 1).add(cache::HITS, (found.n_tokens > known).into());
         tally.add(cache::REUSED.at(0), resident.saturating_sub(known) as u64);
         tally.add(cache::REUSED.at(1), found.n_tokens.saturating_sub(resident) as u64);
         if let Some(miss) = miss {
-            let lost = (blocks.end * size).saturating_sub(found.n_tokens) as u64;
-            tally.add(cache::MISSED.at(miss as usize), 1).add(cache::LOST.at(miss as usize), lost);
+            // No checkpoint would have served beyond the paged spaces.
+            let end = if miss == Miss::NoCheckpoint { found.paged_tokens.min(wanted) } else { wanted };
+            tally.add(cache::MISSED.at(miss as usize), 1);
+            tally.add(cache::LOST.at(miss as usize), end.saturating_sub(found.n_tokens) as u64);
+            tally.add(cache::LOST.at(Miss::Missing as usize), (wanted - end) as u64);
         }
-        started.map(|control| tally.time(cache::ACQUIRE_TIME, control.elapsed()));
         if is_full() {
+            let has_paged = content.model.spaces.iter().any(|space| space.kind == SpaceKind::Paged);
             let request = Request {
                 handle: self.0.handle,
                 block_tokens: size as u32,
                 known: (resident / size) as u32,
                 matched: (found.n_tokens / size) as u32,
-                paged: (found.n_tokens / size) as u32,
+                paged: if has_paged { found.paged_tokens / size } else { blocks.end } as u32,
                 wanted: blocks.end as u32,
                 miss,
                 blocks: Vec::new(),
             };
-            note_blocks(
-                Record::Request(request),
-                chain.digests(chain.blocks())[..chain.blocks()].iter().map(id),
-            );
+            let whole = chain.blocks();
+            note_blocks(Record::Request(request), chain.digests(whole)[..whole].iter().map(id));
         }
-    }
-
-    /// Tokens that an acquire had matched could not be read.
-    #[cold]
-    pub fn lost_to_damage(&self, tokens: usize) {
-        let (series, tokens) = (Miss::Damaged as usize, tokens as u64);
-        note(|| Record::Loss { handle: self.0.handle, tokens });
-        self.0.tally().add(cache::MISSED.at(series), 1).add(cache::LOST.at(series), tokens);
     }
 
     fn note_publish(&self, content: &Content, digests: &[Digest], first: usize, publish: Publish) {
@@ -139,57 +141,58 @@ impl Observer {
         }
     }
 
-    /// The store's tiers count these, and tell of what they refuse.
-    pub fn saved(&self, content: &Content, blocks: Range<usize>, accepted: usize, priority: i8) {
+    /// The store's tiers count these, and tell of what they take or refuse.
+    pub fn saving(&self, content: &Content, blocks: Range<usize>, priority: i8) {
         if is_full() && !blocks.is_empty() {
-            let publish = Publish { accepted: accepted as u32, priority, ..Publish::default() };
-            self.note_publish(
-                content,
-                &content.chain.digests(blocks.end)[..blocks.end],
-                blocks.start,
-                publish,
-            );
+            let (digests, publish) =
+                (content.chain.digests(blocks.end), Publish { priority, ..Publish::default() });
+            self.note_publish(content, &digests[..blocks.end], blocks.start, publish);
         }
     }
 
     /// The keys come tails first, and are read only at the full level.
     #[inline]
-    pub fn leaving(&self, why: Leaving, keys: impl ExactSizeIterator<Item = Key>, left: Remainder) {
-        let (count, handle) = (keys.len() as u64, self.0.handle);
-        let (cause, cell) = match why {
-            Leaving::ForRoom(_) | Leaving::Displaced => (Removal::Room, cache::EVICTED.at(0)),
-            Leaving::Asked => (Removal::Asked, cache::EVICTED.at(1)),
-            Leaving::Purged => (Removal::Purged, cache::PURGED),
+    pub fn leaving(&self, why: Leaving, mut keys: impl ExactSizeIterator<Item = Key>, left: Remainder) {
+        let cause = match why {
+            Leaving::ForRoom(_) | Leaving::Displaced => Removal::Room,
+            Leaving::Asked => Removal::Asked,
+            Leaving::Purged => Removal::Purged,
         };
-        if is_full() && count > 0 {
+        if cause != Removal::Purged {
+            self.0.tally().add(cache::EVICTED.at(cause as usize), keys.len() as u64);
+        }
+        while is_full() && keys.len() > 0 {
             let classes = if let Leaving::ForRoom(classes) = why { classes } else { u64::MAX };
             let (displaced, pinned, left) =
                 (why == Leaving::Displaced, left.pinned as u32, left.blocks as u32);
-            let evict = Evict { handle, cause, displaced, left, pinned, classes, blocks: Vec::new() };
-            note_blocks(Record::Evict(evict), keys.map(|key| Id(key.tail())));
+            let evict =
+                Evict { handle: self.0.handle, cause, displaced, left, pinned, classes, blocks: Vec::new() };
+            let mut some = keys.by_ref().take(BLOCKS_PER_EVICT);
+            note_blocks(Record::Evict(evict), some.by_ref().map(|key| Id(key.tail())));
+            // A record that was dropped has left its keys unread.
+            some.for_each(drop);
         }
-        if why == Leaving::Purged {
-            note(|| Record::Purge { handle, count });
-        }
-        self.0.tally().add(cell, count);
+    }
+
+    pub fn purged(&self, count: u64) {
+        note(|| Record::Purge { handle: self.0.handle, count });
+        self.0.tally().add(cache::PURGED, count);
     }
 
     #[cold]
-    fn refuse(&self, cause: std::fmt::Arguments<'_>) {
+    fn refuse(&self, cause: fmt::Arguments<'_>) {
         note(|| Record::Refusal { handle: self.0.handle, cause: cause.to_string(), object: None });
     }
 
     #[cold]
-    pub fn refused_lease(&self, cause: &Error) {
+    fn refused_lease(&self, cause: &Error) {
         self.refuse(format_args!("{cause}"));
         self.0.tally().add(cache::REFUSED_LEASES, 1);
     }
 
     pub fn expired(&self, leases: usize) {
-        if leases > 0 {
-            note(|| Record::Expiry { handle: self.0.handle, leases: leases as u64 });
-            self.0.tally().add(cache::EXPIRED_LEASES, leases as u64);
-        }
+        note(|| Record::Expiry { handle: self.0.handle, leases: leases as u64 });
+        self.0.tally().add(cache::EXPIRED_LEASES, leases as u64);
     }
 
     #[cold]
@@ -200,7 +203,45 @@ impl Observer {
     }
 }
 
+impl Model {
+    /// A part of a match of `n_tokens` could not be read. A hybrid model then resumes from nothing.
+    #[cold]
+    pub(super) fn lost_to_damage(&self, n_tokens: usize, block: usize) {
+        let kept = if self.is_hybrid() { 0 } else { block * self.block_tokens };
+        let (series, tokens, source) =
+            (Miss::Damaged as usize, n_tokens.saturating_sub(kept) as u64, &self.observer.0);
+        if tokens > 0 {
+            note(|| Record::Loss { handle: source.handle, tokens });
+            source.tally().add(cache::MISSED.at(series), 1).add(cache::LOST.at(series), tokens);
+        }
+    }
+}
+
 impl Cache {
+    /// `blocks` is what the query left to find.
+    #[inline]
+    pub(super) fn tell_of_acquire(
+        &self,
+        sequence: &Sequence,
+        blocks: Range<usize>,
+        found: Result<&Match, &Error>,
+        control: &Control,
+    ) {
+        let (observer, content) = (&self.model.observer, &*sequence.content);
+        let failed = |stop| Match::of(blocks.start * self.block_tokens(), stop);
+        match found.map_err(|error| (error.kind(), error)) {
+            Ok(found) => observer.acquired(content, blocks, found),
+            Err((ErrorKind::Busy, error)) => observer.refused_lease(error),
+            // Where nothing else could have served, a tier that is down fails the call.
+            Err((ErrorKind::Io, _)) => observer.acquired(content, blocks.clone(), &failed(Stop::TierDown)),
+            Err(_) => {}
+        }
+        // Without a store there is nothing to wait for, and reading the clock would be a part of the time.
+        if self.store.is_some() {
+            observer.0.tally().time(cache::ACQUIRE_TIME, control.elapsed());
+        }
+    }
+
     pub(super) fn describe(&self, identity: &Identity) {
         let CacheOptions { block_tokens, shards, ref resident, .. } = self.options;
         let mut spaces = String::new();
@@ -216,7 +257,7 @@ impl Cache {
                 let _ = write!(spaces, " of {} tokens", space.window_tokens);
             }
         }
-        let source = &self.observer.0;
+        let source = &self.model.observer.0;
         source.describe(Record::Cache(Box::new(CacheConfig {
             handle: source.handle,
             identity: self.identity().to_string(),
@@ -227,6 +268,7 @@ impl Cache {
             block_tokens,
             shards,
             spaces: spaces.to_lowercase(),
+            hybrid: self.model.is_hybrid(),
             has_store: self.store.is_some(),
             resident_blocks: self.resident.as_ref().map_or(0, |resident| resident.capacity as u64),
             policy: resident.as_ref().map(|options| options.policy.name().into()),

@@ -19,6 +19,8 @@ use crate::{
     store::{Eviction, Label, Purgeable},
 };
 
+const NOT_WRITTEN_THROUGH: &str = "published blocks were not written through";
+
 /// Keeps purges out from before blocks leave the tree's sight until the store has them.
 #[expect(dead_code, reason = "the guards are only held")]
 pub(super) enum Offloading<'a> {
@@ -70,7 +72,9 @@ impl Cache {
             save_blocks(store, &labels, &self.pool(space)?.read(&pages)?, None, &control).prefix.result
         };
         let saved = self.model.stateful().try_for_each(|(space, _)| save(space));
-        saved.unwrap_or_else(|error| tracing::warn!("evicted blocks were not written back: {error}"));
+        saved.unwrap_or_else(|error| {
+            self.model.observer.offload_failed("evicted blocks were not written back", &error)
+        });
     }
 
     /// The pool's hold keeps the pages from being evicted until they are copied.
@@ -79,10 +83,10 @@ impl Cache {
         if labels.iter().any(|label| store.is_being_purged(label.name.as_name())) {
             return Ok(());
         }
-        let owner = store.clone();
+        let (owner, model) = (store.clone(), self.model.clone());
         let submitted = store.submit(Lane::Write, store.control(None), pages.bytes(), move |control| {
             let result = save_blocks(&owner, &labels, &pages, None, control).prefix.result;
-            result.inspect_err(|error| tracing::warn!("published blocks were not written through: {error}"))
+            result.inspect_err(|error| model.observer.offload_failed(NOT_WRITTEN_THROUGH, error))
         });
         submitted.map(drop)
     }
@@ -126,7 +130,7 @@ impl Cache {
             let labels =
                 self.labels((&sequence.content, &progress.provenance), blocks, address, marks.priority);
             self.write_through(index, labels, &pages[start..end])
-                .unwrap_or_else(|error| tracing::warn!("published blocks were not written through: {error}"));
+                .unwrap_or_else(|error| self.model.observer.offload_failed(NOT_WRITTEN_THROUGH, &error));
         }
         Ok(placed)
     }

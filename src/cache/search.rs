@@ -194,8 +194,21 @@ impl Cache {
     /// Matches, and pins what it found in every space: the resident pages, and one shard of the others, which
     /// it pulls from a server if it must. If it fails, nothing is pinned.
     pub fn acquire(&self, sequence: &Sequence, query: Query, control: &Control) -> Result<(Match, Lease)> {
-        let (range, wanted) = (self.check_query(sequence, query)?, Wanted::new(sequence, query));
-        let mut lease = Lease::new(sequence);
+        let range = self.check_query(sequence, query)?;
+        let result = self.pin_match(sequence, query, range.clone(), control);
+        self.tell_of_acquire(sequence, range, result.as_ref().map(|(found, _)| found), control);
+        result
+    }
+
+    #[inline]
+    fn pin_match(
+        &self,
+        sequence: &Sequence,
+        query: Query,
+        range: Range<usize>,
+        control: &Control,
+    ) -> Result<(Match, Lease)> {
+        let (wanted, mut lease) = (Wanted::new(sequence, query), Lease::new(sequence));
         if !self.model.is_cacheable() {
             return Ok((Match::of(0, Stop::NotCacheable), lease));
         }

@@ -35,6 +35,8 @@ pub struct Saved {
 pub struct Load {
     blocks: Vec<Arc<Pinned>>,
     turn: Option<Arc<Turn<PartId>>>,
+    /// The match's length and the first part's block, which say what damage would cost.
+    place: (usize, usize),
     /// No page is written before this has happened.
     pub after: Option<EngineEvent>,
     /// With these, the load goes layer by layer.
@@ -58,7 +60,8 @@ impl Load {
             Ok(pinned.clone())
         };
         let blocks = (0..pages.numbers().len()).map(block).collect::<Result<_>>()?;
-        Ok(Self { blocks, turn: None, after: None, signals: None })
+        let place = (lease.n_tokens, lease.place_of(first_part).map_or(0, |(_, block)| block));
+        Ok(Self { blocks, turn: None, place, after: None, signals: None })
     }
 }
 
@@ -124,6 +127,7 @@ impl Cache {
         match self.prepare_save(sequence, &save, count).and_then(|fork| Ok((fork, self.store()?))) {
             Ok((fork, store)) => {
                 let blocks = first_block..first_block + count;
+                self.model.observer.saving(&fork.content, blocks.clone(), priority);
                 let labels =
                     self.labels((&fork.content, &fork.progress.lock().provenance), blocks, address, priority);
                 save_blocks(store, &labels, pages, after, control)
@@ -199,7 +203,12 @@ impl Cache {
             let other = blocks.get(good).filter(|_| may_retry).and_then(|damaged| damaged.next_copy(control));
             match other.filter(|other| other.source().len() == pages.pool().page_bytes()) {
                 Some(other) => blocks[good] = Arc::new(other),
-                None => return Prefix { blocks: good, ..prefix },
+                None => {
+                    if prefix.result.is_ok() && good < blocks.len() {
+                        self.model.lost_to_damage(load.place.0, load.place.1 + skipped + good);
+                    }
+                    return Prefix { blocks: good, ..prefix };
+                }
             }
         }
     }

@@ -56,6 +56,8 @@ pub struct CacheConfig {
     pub block_tokens: u32,
     pub shards: u32,
     pub spaces: String,
+    /// A length needs more than the blocks of one paged space.
+    pub hybrid: bool,
     pub has_store: bool,
     /// The budget of resident blocks. With none, it is 0.
     pub resident_blocks: u64,
@@ -111,7 +113,7 @@ pub struct Publish {
     pub held: u32,
     /// Whether they went to resident pages, and not to the store.
     pub resident: bool,
-    /// How many of the leading ones are there now.
+    /// How many of the leading ones are resident now. A store says what it took by `put` records.
     pub accepted: u32,
     pub priority: i8,
     pub classes: u64,

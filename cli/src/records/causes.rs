@@ -128,16 +128,17 @@ impl Blocks {
             request.blocks[matched.min(end)..end].iter().map(|&id| self.fate(id)).collect();
         let has_left =
             |cause| matches!(cause, Cause::Evicted | Cause::Damaged | Cause::Rejected | Cause::Purged);
-        let is_seen = |fate: &&mut (Cause, u64)| fate.0 != Cause::NeverSeen;
         match miss {
-            Miss::Missing => {}
-            Miss::NoCheckpoint => {
+            Miss::Missing | Miss::NoCheckpoint => {
                 // A checkpoint that has left takes all the blocks before it along.
                 let paged = (request.paged as usize).saturating_sub(matched).min(fates.len());
                 let left = fates[..paged].iter().rposition(|fate| has_left(fate.0));
                 let (along, rest) = fates[..paged].split_at_mut(left.map_or(0, |at| at + 1));
                 along.last().copied().into_iter().for_each(|fate| along.fill(fate));
-                rest.iter_mut().filter(is_seen).for_each(|fate| fate.0 = Cause::NoCheckpoint);
+                // A model with no paged space cannot itself tell a new prefix from one without a checkpoint.
+                let known =
+                    rest.iter_mut().filter(|fate| miss == Miss::NoCheckpoint || fate.0 != Cause::NeverSeen);
+                known.for_each(|fate| fate.0 = Cause::NoCheckpoint);
             }
             Miss::Tainted => {
                 fates.first_mut().into_iter().for_each(|fate| fate.0 = Cause::Tainted);

@@ -59,7 +59,7 @@ impl Player {
 
     fn publish(&mut self, playing: &mut Playing, first: usize, end: usize, marks: Marks) -> Result<()> {
         let mut pages = self.free.split_off(self.free.len() - (end - first));
-        let placed = self.cache.publish_pages(&playing.sequence, first, &mut pages, marks, None)?;
+        let placed = self.cache.publish_pages(&playing.sequence, (0, first), &mut pages, marks, None)?;
         let accepted = placed.duplicates + placed.stored;
         self.free.extend(placed.freed.iter().chain(&pages[accepted..]));
         playing.held = playing.held.max(first + accepted);
@@ -67,7 +67,7 @@ impl Player {
     }
 
     fn make_room(&mut self, left: usize, classes: u64) -> Result<()> {
-        let excess = self.cache.resident_stats()?.bytes.saturating_sub(left as u64);
+        let excess = self.cache.usage()?.bytes.saturating_sub(left as u64);
         if excess > 0 {
             self.free.extend(self.cache.evict_pages(&Evict { classes, ..Evict::bytes(excess) }, None)?.pages);
         }

@@ -68,6 +68,8 @@ pub struct Script {
     /// The resident budget in blocks, if it is known.
     pub size: Option<usize>,
     pub policy: Option<Policy>,
+    /// Its evictions freed other spaces too, so they say nothing of how many blocks fit.
+    is_hybrid: bool,
     /// How many blocks it published or matched, which is more than it can ever hold.
     pub most_blocks: usize,
     pub longest: usize,
@@ -140,7 +142,7 @@ impl Script {
 
     fn evict(&mut self, Evict { cause, displaced, left, pinned, classes, blocks, .. }: Evict) {
         match cause {
-            Removal::Room if displaced || self.size.is_none() => {}
+            Removal::Room if displaced || self.is_hybrid || self.size.is_none() => {}
             Removal::Room => {
                 self.calls.push(Call::MakeRoom { left: left as usize, classes, has_pins: pinned > 0 })
             }
@@ -193,7 +195,7 @@ impl Recording {
                 place.insert(recording.scripts.len());
                 let (size, policy) =
                     (Some(cache.resident_blocks as usize), cache.policy.and_then(|it| it.parse().ok()));
-                recording.scripts.push(Script { size, policy, ..Script::default() });
+                recording.scripts.push(Script { size, policy, is_hybrid: cache.hybrid, ..Script::default() });
             }
         }
         timeline.read(|event| {

@@ -33,6 +33,15 @@ pub struct Verdict {
     released: FxHashMap<Id, u32>,
 }
 
+impl Verdict {
+    /// The blocks that go, and those that lose their entries.
+    pub fn ids(&self) -> impl Iterator<Item = Id> {
+        self.sentences.iter().flat_map(|Sentence { id, doomed, .. }| {
+            doomed.iter().chain(doomed.is_empty().then_some(id)).copied()
+        })
+    }
+}
+
 impl Tree {
     /// Adds a block and those behind it but `skipped`, or says that one of them has a use.
     fn gather_unused(

@@ -6,6 +6,7 @@ use super::{
 };
 use crate::{
     Result,
+    cache::observe::Leaving,
     key::{BlockName, Key, Selector, Tenant, Variant},
     op::Control,
     store::Purgeable,
@@ -146,6 +147,7 @@ impl Resident {
                 let (waiting, verdict) = tree.verdict_on(rest, index, room - loose, &is_busy);
                 blocks = room.min(loose + waiting + verdict.gain);
                 if request.commit.goes_ahead(blocks >= choice.target) {
+                    self.tell_of_verdict(tree, &verdict, Leaving::ForRoom(request.classes));
                     self.execute(tree, verdict, &mut departed);
                     self.hand_back(tree, &order, &is_busy, &mut pages);
                     blocks = pages.len();
@@ -155,6 +157,7 @@ impl Resident {
             blocks = loose + tree.plan(Choice { most: room - loose, ..rest }, &is_busy);
             if request.commit.goes_ahead(blocks >= choice.target) {
                 tree.owned.hand_back(loose, &is_busy, &mut pages);
+                self.tell_of_plan(tree, Leaving::ForRoom(request.classes));
                 self.make_room(tree, &mut pages, &mut departed);
             }
             tree.abandon_plan();
@@ -188,6 +191,7 @@ impl Resident {
                 if !is_met || request.commit == Commit::Never {
                     return Ok(self.evicted(&order, if is_met { own.len() } else { 0 }, is_met, pages));
                 }
+                self.tell_of(tree, ids.iter().rev().copied(), ids.len(), Leaving::Asked);
                 for top in tops {
                     if tree.node(top).class != PURGED {
                         tree.bury_with_heads(top);
@@ -198,6 +202,7 @@ impl Resident {
             }
             let blocks = tree.plan_subtree(&ids, order.room);
             if request.commit.goes_ahead(blocks == ids.len()) {
+                self.tell_of_plan(tree, Leaving::Asked);
                 tree.carry_out(false, &mut pages);
             }
             tree.abandon_plan();
@@ -223,6 +228,7 @@ impl Purgeable for Resident {
             };
             let known = roots.len();
             roots.retain(|&root| is_meant(Tenant(tree.node(root).key.0)));
+            self.tell_of_purge(tree, &roots);
             if selector.tenant.is_none() && roots.len() == known && known > 0 && tree.journal.is_some() {
                 // A new journal says only "cleared", which stands for all that went before.
                 tree.journal = None;
@@ -232,5 +238,6 @@ impl Purgeable for Resident {
             }
             Ok(roots.iter().map(|&root| tree.purge(root) as u64).sum())
         })
+        .inspect(|&count| self.model.observer.purged(count))
     }
 }

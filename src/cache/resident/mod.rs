@@ -7,6 +7,7 @@ mod evict;
 mod hold;
 mod journal;
 mod lookup;
+mod observe;
 mod options;
 mod owned;
 mod plan;
@@ -72,7 +73,7 @@ pub(super) struct Resident {
     /// The first paged space, whose pages the tree's blocks have.
     spine: Option<usize>,
     /// In blocks.
-    capacity: usize,
+    pub capacity: usize,
     /// The most that the spaces which leases pin can hold.
     pub leasable_bytes: u64,
     /// Offloads share it until the store knows of them, and a purge takes it, so that they cannot undo one.

@@ -155,6 +155,11 @@ impl Tree {
         self.plan.victims.len()
     }
 
+    #[inline]
+    pub fn planned(&self) -> impl ExactSizeIterator<Item = Id> {
+        self.plan.victims.iter().map(|&(id, _)| id)
+    }
+
     pub fn abandon_plan(&mut self) {
         for (id, _) in self.plan.victims.drain(..) {
             let parent = self.nodes[id as usize].parent;

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Result,
-    cache::sequence::Content,
+    cache::{observe::Leaving, sequence::Content},
     key::{Digest, Key, Provenance, SpaceKind},
 };
 
@@ -131,11 +131,13 @@ impl Resident {
         if tree.is_hybrid() {
             let verdict =
                 tree.verdict_on(Choice { most: usize::MAX, ..choice }, None, choice.most, &is_busy).1;
+            self.tell_of_verdict(tree, &verdict, Leaving::Displaced);
             self.execute(tree, verdict, departed);
             tree.plan(Choice { target: 0, ..choice }, &is_busy);
         } else {
             tree.plan(choice, &is_busy);
         }
+        self.tell_of_plan(tree, Leaving::Displaced);
         self.make_room(tree, freed, departed);
     }
 
@@ -151,8 +153,8 @@ impl Resident {
         let Publisher { content, provenance, held, has_slid, departed } = who;
         let (mut placed, end) = (Placed::default(), first + pages.len());
         let digests = &content.chain.digests(end)[..end];
+        let known = held.as_ref().map_or(0, |held| held.blocks);
         self.with(|tree| {
-            let known = held.as_ref().map_or(0, |held| held.blocks);
             digests[first..].iter().take(PREFETCHED).for_each(|digest| tree.prefetch_bucket(digest.into()));
             let (found, tail) = tree.follow(digests, content.tenant, Hold::found(held.as_ref()), provenance);
             if found < first || held.as_ref().is_some_and(|held| held.is_purged(tree)) {
@@ -218,6 +220,7 @@ impl Resident {
             (placed.duplicates, placed.stored) = (duplicates, stored);
             Ok(())
         })?;
+        self.model.observer.placed(content, digests, (first, known), marks, &placed);
         Ok(placed)
     }
 }
