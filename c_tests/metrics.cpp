@@ -56,8 +56,8 @@ void tiers(const std::string &memory, const std::string &disk) {
 }
 
 void cache() {
-    const auto pages = kvloft::ResidentOptions(8, 1).max_bytes(4).max_leased_bytes(2);
-    const kvloft::ResidentCache cache(identity(), options().lease_ttl(20ms), pages);
+    const auto pages = kvloft::ResidentOptions(8, 1).max_bytes(4);
+    const kvloft::ResidentCache cache(identity(), options().lease_ttl(20ms).max_leased_bytes(2), pages);
     CHECK(publish(cache, "abc", {0, 1, 2}).n_stored == 3 && publish(cache, "xy", {3, 4}).n_displaced == 1);
     CHECK(publish(cache, "mn", {5}).n_refused == 1 && count("cache_refused_blocks_total") == 1);
     const auto lease = cache.acquire(cache.sequence(prompt("abcde")));

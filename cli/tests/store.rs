@@ -12,7 +12,7 @@ use std::{
 };
 
 use kvloft::{
-    cache::{Address, Cache, CacheOptions, Contents, Publish},
+    cache::{Address, Cache, CacheOptions, Contents, Publish, Subject},
     key::{Identity, Scope},
     store::{Store, StoreOptions},
 };
@@ -130,7 +130,7 @@ fn a_purge_takes_one_tenant_or_one_identity() {
         for salt in [&b""[..], b"alice", b"bob"] {
             let sequence = cache.sequence(&[0; 256], &Scope { salt, ..Scope::default() }).unwrap();
             let request = Publish {
-                block: 0,
+                subject: Subject::Block(0),
                 address: Address::default(),
                 priority: 0,
                 contents: Contents::Bytes(b"state"[..].into()),

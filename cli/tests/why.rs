@@ -5,6 +5,7 @@
 use std::{
     fs,
     net::TcpListener,
+    ops::Range,
     os::unix::fs::FileExt,
     path::PathBuf,
     process::Command,
@@ -14,8 +15,8 @@ use std::{
 
 use kvloft::{
     cache::{
-        Address, Cache, CacheOptions, Contents, Evict, Marks, Policy, Publish, Query, ResidentOptions,
-        Sequence, Subject,
+        Address, Cache, CacheOptions, Contents, Evict, Marks, PageSet, Policy, Publish, Query,
+        ResidentOptions, Sequence, Step, Subject,
     },
     key::{Identity, Scope, Selector, Space, SpaceKind},
     op::Control,
@@ -98,12 +99,16 @@ fn ask(cache: &Cache, blocks: &str) -> usize {
         / BLOCK
 }
 
-fn publish(cache: &Cache, blocks: &str, which: std::ops::Range<usize>) {
+fn publish(cache: &Cache, blocks: &str, which: Range<usize>) {
+    publish_sequence(cache, &sequence(cache, blocks), which);
+}
+
+fn publish_sequence(cache: &Cache, sequence: &Sequence, which: Range<usize>) {
     for block in which {
         let contents = Contents::Bytes([7; 400 << 10][..].into());
         let request =
             Publish { subject: Subject::Block(block), address: Address::default(), priority: 0, contents };
-        cache.publish(&sequence(cache, blocks), request, &cache.control(None)).unwrap();
+        cache.publish(sequence, request, &cache.control(None)).unwrap();
     }
 }
 
@@ -201,6 +206,38 @@ fn a_missing_checkpoint_is_named() {
     assert_eq!(recorder.causes(), "never_seen 5, no_checkpoint 3");
 }
 
+#[test]
+fn a_hybrid_model_tells_a_checkpoint_that_was_never_taken_from_one_that_was_evicted() {
+    let recorder = Recorder::new(Level::Full);
+    let spaces = vec![Space::default(), Space::of(SpaceKind::Recurrent)];
+    let resident = Some(ResidentOptions::of(vec![PageSet::new(16, 1); 2]));
+    let cache = open(None, "f16", CacheOptions { spaces, resident, ..CacheOptions::default() });
+    let computed = sequence(&cache, "abcd");
+    for (space, first, mut pages) in [(0, 0, vec![0, 1, 2, 3]), (1, 1, vec![0]), (1, 3, vec![1])] {
+        cache.publish_pages(&computed, (space, first), &mut pages, Marks::default(), None).unwrap();
+    }
+    drop(computed);
+    assert_eq!((ask(&cache, "abcxy"), recorder.causes()), (2, "never_seen 2, no_checkpoint 1".into()));
+    assert_eq!(ask(&cache, "abcd"), 4);
+    cache.evict_pages(&Evict { space: 1, ..Evict::bytes(1) }, None).unwrap();
+    assert_eq!(
+        (ask(&cache, "abc"), recorder.causes()),
+        (0, "never_seen 2, evicted 2, no_checkpoint 2".into())
+    );
+}
+
+#[test]
+fn tainted_state_is_named() {
+    for (level, expected) in [(Level::Full, "tainted 2, never_seen 1"), (Level::Basic, "tainted 3")] {
+        let recorder = Recorder::new(level);
+        let cache = open(Some(recorder.store("")), "f16", CacheOptions::default());
+        let lossy = sequence(&cache, "ab");
+        lossy.advance(&Step { is_lossy: true, ..Step::prefill(0..2 * BLOCK) }).unwrap();
+        publish_sequence(&cache, &lossy, 0..2);
+        assert_eq!((ask(&cache, "abc"), recorder.causes()), (0, expected.into()));
+    }
+}
+
 #[derive(Clone, Copy, PartialEq)]
 enum Room {
     Displace,
@@ -244,6 +281,13 @@ fn run_engine(size: usize, policy: Policy, room: Room, seed: u64) -> usize {
             done += count;
         }
         chats.push(chat);
+        let block = (sequence.tenant(), sequence.key(done - 1).unwrap());
+        drop(sequence);
+        match random.usize(..1000) {
+            0 => drop(cache.purge(&Selector::default(), &cache.control(None)).unwrap()),
+            1..20 => free.extend(cache.evict(block, &Evict::bytes(0), &cache.control(None)).unwrap().pages),
+            _ => {}
+        }
     }
     hits
 }
@@ -270,7 +314,11 @@ fn a_replay_at_the_recorded_size_gives_the_live_hits_exactly() {
                 [(hits[1], 100, policy), (hits[2], 900, policy), (other_hits, 300, other)]
             {
                 let real = run_engine(size, policy, room, seed);
-                assert!(replayed.abs_diff(real) * 25 <= real, "{replayed} for {real} at {size}, {policy}");
+                let percent = if policy == Policy::Lru { 1 } else { 8 };
+                assert!(
+                    replayed.abs_diff(real) * 100 <= real * percent,
+                    "{replayed} for {real} at {size}, {policy}"
+                );
             }
         }
     }

@@ -2,7 +2,10 @@
 
 use anyhow::Result;
 use indicatif::ProgressBar;
-use kvloft::cache::{Address, Cache, Evict, Marks, Policy, Query, Sequence};
+use kvloft::{
+    cache::{Cache, Evict, Marks, Policy, Query, Sequence},
+    key::Selector,
+};
 use rustc_hash::FxHashMap;
 
 use super::{
@@ -78,7 +81,7 @@ impl Player {
         let (named, control) = (self.begin(keys)?.sequence, self.cache.control(None));
         for block in 0..keys.len() {
             let key = (named.tenant(), named.key(block)?);
-            self.free.extend(self.cache.evict(key, Address::default(), &Evict::bytes(0), &control)?.pages);
+            self.free.extend(self.cache.evict(key, &Evict::bytes(0), &control)?.pages);
         }
         Ok(())
     }
@@ -124,6 +127,10 @@ pub fn count_hits(script: &Script, size: usize, policy: Policy, progress: &Progr
                     left.saturating_add(size).saturating_sub(script.size.unwrap_or(size)),
                     classes,
                 )?;
+                continue;
+            }
+            Call::Clear => {
+                player.cache.purge(&Selector::default(), &player.cache.control(None))?;
                 continue;
             }
             Call::Remove { ref keys } => {

@@ -48,6 +48,8 @@ pub enum Call {
         classes: u64,
         has_pins: bool,
     },
+    /// A purge took every block.
+    Clear,
     Remove {
         keys: Vec<u64>,
     },
@@ -146,6 +148,7 @@ impl Script {
             Removal::Room => {
                 self.calls.push(Call::MakeRoom { left: left as usize, classes, has_pins: pinned > 0 })
             }
+            Removal::Purged if left == 0 => self.calls.push(Call::Clear),
             _ => self.calls.push(Call::Remove { keys: keys(blocks) }),
         }
     }

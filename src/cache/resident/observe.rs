@@ -43,8 +43,11 @@ impl Resident {
 
     /// The caller counts them, as `Tree::purge` says how many there were.
     pub(super) fn tell_of_purge(&self, tree: &Tree, roots: &[Id]) {
-        for ids in roots.iter().filter(|_| is_full()).map(|&root| tree.subtree(root)) {
-            self.tell_of(tree, ids[1..].iter().rev().copied(), 0, Leaving::Purged);
+        if is_full() {
+            let ids: Vec<_> =
+                roots.iter().flat_map(|&root| tree.subtree(root).into_iter().skip(1).rev()).collect();
+            let going = ids.len() + tree.classes.0[usize::from(PURGED)].blocks;
+            self.tell_of(tree, ids.into_iter(), going, Leaving::Purged);
         }
     }
 }
