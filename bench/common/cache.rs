@@ -140,7 +140,13 @@ unsafe extern "C" {
         out: &mut Handle,
     ) -> i32;
     fn kvloft_sequence_key(sequence: Handle, block: usize, key: &mut [u8; 32]) -> i32;
-    fn kvloft_sequence_pages(sequence: Handle, space: u32, pages: *mut u32, capacity: usize, count: &mut usize) -> i32;
+    fn kvloft_sequence_pages(
+        sequence: Handle,
+        space: u32,
+        pages: *mut u32,
+        capacity: usize,
+        count: &mut usize,
+    ) -> i32;
     fn kvloft_sequence_free(sequence: Handle) -> i32;
     fn kvloft_cache_match(cache: Handle, request: &MatchRequest, result: &mut MatchResult, op: Handle)
     -> i32;

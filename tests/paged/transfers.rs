@@ -8,6 +8,7 @@ use kvloft::{
     cache::{Address, Query, Save},
     memory::{Element, Layers},
     op::Control,
+    records::{Sample, samples},
 };
 
 use crate::{
@@ -40,6 +41,11 @@ fn arena(fixture: &Fixture) -> (File, Vec<u8>) {
     (File::options().write(true).open(&path).unwrap(), std::fs::read(path).unwrap())
 }
 
+fn misses_for_damage() -> u64 {
+    let is_meant = |it: &Sample| it.metric.name == "kvloft_cache_misses_total" && it.labels[1].1 == "damaged";
+    samples().into_iter().filter(is_meant).map(|sample| sample.value).sum()
+}
+
 #[test]
 fn a_damaged_block_ends_the_prefix_and_can_be_saved_again() {
     let source = engine("L|KBNGHD", 0.0, 1);
@@ -54,7 +60,9 @@ fn a_damaged_block_ends_the_prefix_and_can_be_saved_again() {
 
         let (target, good) = (engine("BLKGHND", in_files, 2), at / PAGE_BYTES);
         let load = || fixture.load(&fixture.sequence(1, 6), 0, target.pool.write(&PAGES).unwrap(), by_layers);
+        let before = misses_for_damage();
         assert_eq!(load(), good);
+        assert!(misses_for_damage() > before);
         assert!(target.blocks(&PAGES[..good]) == blocks[..good * PAGE_BYTES]);
         assert_eq!(matched(&fixture), good);
         assert_eq!(save(&fixture, &source, &PAGES, 0, 0), (6, 1));

@@ -63,16 +63,18 @@ fn sprint(requests: &[&[u64]]) -> Duration {
     times.iter().sum::<Duration>() / times.len() as u32
 }
 
-/// The median times with the recorder on and off. The sides take turns.
+/// The times with the recorder on and off. The sides take turns, and the pair with the median ratio counts,
+/// since the machine's speed drifts from one pair to the next.
 fn on_and_off(file: &File, level: Level, passes: usize, run: impl Fn() -> Duration) -> [Duration; 2] {
-    let mut times = [Vec::new(), Vec::new()];
-    for _ in 0..passes {
+    let pair = |_| {
         file.start(level, 0);
-        times[0].push(run());
+        let on = run();
         recorder::stop();
-        times[1].push(run());
-    }
-    times.map(|mut times| *times.select_nth_unstable(passes / 2).1)
+        [on, run()]
+    };
+    let mut pairs: Vec<_> = (0..passes).map(pair).collect();
+    pairs.sort_by(|a, b| a[0].div_duration_f64(a[1]).total_cmp(&b[0].div_duration_f64(b[1])));
+    pairs[passes / 2]
 }
 
 /// The seconds that `work` takes, and the process's peak memory meanwhile, in KiB.
@@ -117,7 +119,7 @@ fn main() -> anyhow::Result<()> {
 
     if let Some(case) = wanted("basic level, flat out") {
         let file = File::new();
-        let times = on_and_off(&file, Level::Basic, 14 * scale + 1, || sprint(&ids));
+        let times = on_and_off(&file, Level::Basic, 20 * scale + 1, || sprint(&ids));
         assert!(file.count(c"counters") > 0, "nothing was recorded");
         report.row(case, "time", "off-basic", times.map(per_block));
     }
