@@ -92,6 +92,13 @@ impl Sequence {
         self.content.model.block_tokens
     }
 
+    /// Of its first `n_tokens`: for an export to write, and for an import to compare the first three digests with.
+    pub fn stamp(&self, n_tokens: usize) -> Stamp {
+        let Origin { steps, is_tainted } = self.progress.lock().provenance.origin(n_tokens);
+        let (identity, chain) = (self.content.model.identity, &self.content.chain);
+        Stamp { identity, scope: *chain.scope(), tokens: chain.digest_at(n_tokens), steps, is_tainted }
+    }
+
     /// Checks that a range can be exported now, and gives the space's generation.
     pub fn size_up(&self, space: u32, tokens: &Range<usize>) -> Result<u64> {
         self.space(space)?;
@@ -143,13 +150,6 @@ impl Sequence {
 }
 
 impl Transit {
-    /// For an export to write, and for an import to compare its first three digests with.
-    pub fn stamp(&self) -> Stamp {
-        let Origin { steps, is_tainted } = self.progress.lock().provenance.origin(self.tokens.end);
-        let (identity, chain) = (self.content.model.identity, &self.content.chain);
-        Stamp { identity, scope: *chain.scope(), tokens: chain.digest_at(self.tokens.end), steps, is_tainted }
-    }
-
     /// What the demote of a promote's range recorded.
     pub fn demotion(&self) -> Result<Demoted> {
         let state = &self.progress.lock().spaces[self.space];
@@ -198,6 +198,11 @@ impl Transit {
         Ok(())
     }
 
+    /// A restore failed halfway through its write, so the space has neither its old state nor the new.
+    pub fn overwritten(self) {
+        self.progress.lock().spaces[self.space].replace(0..0, false);
+    }
+
     /// `stamp` is the envelope's, and `lossy_encoding` its encoding unless that is lossless.
     pub fn restored(self, stamp: &Stamp, lossy_encoding: Option<u32>) {
         let mut progress = self.progress.lock();
@@ -208,7 +213,12 @@ impl Transit {
             (Origin { steps: stamp.steps, is_tainted: false }, &mut progress.provenance);
         if others == 0 {
             *provenance = Provenance::default();
-            provenance.inherit(0, &origin);
+            // The envelope has the steps of the last block alone, and the others must not pass for having them.
+            let last = (end - 1) / self.content.model.block_tokens * self.content.model.block_tokens;
+            if last > 0 && origin != Origin::default() {
+                provenance.join(1, &origin.steps);
+            }
+            provenance.inherit(last, &origin);
         } else if provenance.origin(end).steps != origin.steps {
             provenance.join(1, &origin.steps);
         }

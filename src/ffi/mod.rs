@@ -43,6 +43,8 @@ mod nixl;
 
 mod transfer;
 
+mod export;
+
 mod resident;
 
 mod routing;
