@@ -17,10 +17,12 @@ const PAGES: [u32; 2] = [0, 1];
 fn engine() -> (Cache, Sequence, Arc<Pool>) {
     let mut identity = Identity::default();
     identity.add(b"weights", b"fuzz").unwrap();
-    let options = CacheOptions { block_tokens: 4, resident: Some(ResidentOptions::new(2)), ..CacheOptions::default() };
+    let options =
+        CacheOptions { block_tokens: 4, resident: Some(ResidentOptions::new(2)), ..CacheOptions::default() };
     let cache = Cache::open(None, &identity, options).unwrap();
     let sequence = cache.sequence(&[1, 2, 3, 4, 5, 6, 7, 8], &Scope::default()).unwrap();
-    let plane = Plane { element: Element::F16, ..Plane::new(&Region::allocate(256).unwrap(), 0, 128, 128, 0) };
+    let plane =
+        Plane { element: Element::F16, ..Plane::new(&Region::allocate(256).unwrap(), 0, 128, 128, 0) };
     (cache, sequence, Pool::new(vec![plane], 2).unwrap())
 }
 
@@ -48,11 +50,13 @@ pub const ENVELOPE: Target = Target {
         let (cache, sequence, pool) = engine();
         sequence.advance(&Step::prefill(0..8)).unwrap();
         let export = |encoding| {
-            let (all, packing) = (Portion::default(), Packing::of_pages(&pool, PAGES.len(), encoding).unwrap());
+            let (all, packing) =
+                (Portion::default(), Packing::of_pages(&pool, PAGES.len(), encoding).unwrap());
             let sizing = cache.size_export(&sequence, &all, packing).unwrap();
             let mut bytes = vec![0; sizing.envelope.export_bytes() as usize];
             let (how, pages) = ((encoding, sizing.generation), State::Pages(pool.read(&PAGES).unwrap()));
-            let export = cache.begin_export(Motion::Snapshot, (&sequence, &all), how, pages, &mut bytes).unwrap();
+            let export =
+                cache.begin_export(Motion::Snapshot, (&sequence, &all), how, pages, &mut bytes).unwrap();
             cache.export(export, &control()).unwrap();
             bytes
         };

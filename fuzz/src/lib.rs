@@ -20,8 +20,15 @@ pub struct Target {
     pub samples: fn() -> Vec<Vec<u8>>,
 }
 
-pub const TARGETS: &[Target] =
-    &[text::URL, text::TRACE, table::TABLE, routing::EVENTS, routing::DUMP, routing::FILTER, export::ENVELOPE];
+pub const TARGETS: &[Target] = &[
+    text::URL,
+    text::TRACE,
+    table::TABLE,
+    routing::EVENTS,
+    routing::DUMP,
+    routing::FILTER,
+    export::ENVELOPE,
+];
 
 /// `body` and its checksum, without which no input would get past the first check.
 fn sealed(body: &[u8]) -> Vec<u8> {

@@ -51,7 +51,8 @@ pub const EVENTS: Target = Target {
     run: |input| {
         let index = Index::new(options()).unwrap();
         let _ = event::decode(input);
-        let reports: Vec<_> = batches(input).map(|batch| index.apply(WORKER, Position::Unnumbered, batch)).collect();
+        let reports: Vec<_> =
+            batches(input).map(|batch| index.apply(WORKER, Position::Unnumbered, batch)).collect();
         let holds_blocks = index.stats(None).unwrap().blocks != [0; 3];
         check_sound(&index);
         holds_blocks && reports.iter().all(|report| report.as_ref().is_ok_and(|report| report.rejected == 0))

@@ -79,10 +79,13 @@ pub const TABLE: Target = Target {
         }
         let hits = (1..OBJECTS).filter(|&id| is_hit(&store, id)).count();
         assert!(!is_hit(&store, OBJECTS), "a purged object came back");
-        (20..60).for_each(|id| assert!(put(&store, id) == Outcome::Done && is_hit(&store, id), "object {id}"));
+        (20..60)
+            .for_each(|id| assert!(put(&store, id) == Outcome::Done && is_hit(&store, id), "object {id}"));
         let all = vec![1; store.capacity().unwrap() as usize];
         assert_eq!(run(&store, Batch::Put, Item::with_bytes(name(b"all"), &all[..])), Outcome::Done);
         hits > 20
     },
-    samples: || (0..4).map(|flags| [flags].into_iter().chain((0..20).map(|at| at * 11 + flags)).collect()).collect(),
+    samples: || {
+        (0..4).map(|flags| [flags].into_iter().chain((0..20).map(|at| at * 11 + flags)).collect()).collect()
+    },
 };

@@ -38,7 +38,10 @@ pub const TRACE: Target = Target {
         file.write_all(input).unwrap();
         match Trace::read(file.path()) {
             Ok(Trace { requests, blocks }) => {
-                assert!((1..input.len()).contains(&blocks) && blocks == requests.iter().map(Vec::len).sum::<usize>());
+                assert!(
+                    (1..input.len()).contains(&blocks)
+                        && blocks == requests.iter().map(Vec::len).sum::<usize>()
+                );
                 true
             }
             Err(error) => {

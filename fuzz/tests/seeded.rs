@@ -14,7 +14,10 @@ fn change(input: &mut Vec<u8>, donor: &[u8], rng: &mut Rng) {
         2 => input[at..end].fill(rng.choice([0, 0x7f, 0xff]).unwrap()),
         3 | 4 => {
             let (piece, to) = (&donor[rng.usize(..donor.len())..], if rng.bool() { at } else { end });
-            input.splice(at..to, piece.iter().copied().take(if rng.bool() { to - at } else { rng.usize(..40) }));
+            input.splice(
+                at..to,
+                piece.iter().copied().take(if rng.bool() { to - at } else { rng.usize(..40) }),
+            );
         }
         kind => input[at..end].iter_mut().take(1).for_each(|byte| {
             *byte = if kind == 5 { rng.u8(..) } else { byte.wrapping_add_signed(rng.i8(-2..=2)) }
@@ -35,7 +38,8 @@ fn no_input_shows_a_fault() {
                 change(&mut input, rng.choice(&samples).unwrap(), &mut rng);
             }
             let outcome = catch_unwind(|| (target.run)(&input));
-            taken += u64::from(outcome.unwrap_or_else(|_| panic!("{}: {}", target.name, input.escape_ascii())));
+            taken +=
+                u64::from(outcome.unwrap_or_else(|_| panic!("{}: {}", target.name, input.escape_ascii())));
         }
         println!("{}: {taken} of {rounds} inputs were taken", target.name);
         assert!((rounds / 100..rounds).contains(&taken));

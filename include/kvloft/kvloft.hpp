@@ -10,6 +10,7 @@
 #include "cpp/log.hpp"
 #include "cpp/pool.hpp"
 #include "cpp/prompt.hpp"
+#include "cpp/records.hpp"
 #include "cpp/resident.hpp"
 #include "cpp/store.hpp"
 

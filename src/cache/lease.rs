@@ -1,6 +1,13 @@
 //! A pinned match. While the engine imports one part, a helper thread verifies the next.
 
-use std::{ops::Range, sync::Arc};
+use std::{
+    borrow::Cow,
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::SeqCst},
+    },
+};
 
 use super::{
     Cache, Match, Sequence, Stop,
@@ -42,12 +49,14 @@ pub(super) struct ResidentPart {
     pub hold: Hold,
     /// The same blocks, and those that a fetch has added.
     pub fetched: Mutex<Option<Hold>>,
+    /// A bit for each space that a fetch was asked for, until all its parts are resident.
+    pub unfetched: AtomicU32,
 }
 
 /// A match's resident pages, and its parts in the store, by space and then by block.
 pub struct Lease {
     pub(super) content: Arc<Content>,
-    n_tokens: usize,
+    pub(super) n_tokens: usize,
     /// What a sequence gets that goes on from here.
     pub(super) provenance: Provenance,
     resident: Option<ResidentPart>,
@@ -116,7 +125,8 @@ impl Lease {
             ahead: Arc::new(Mutex::new(Ahead::Unasked)),
         };
         (self.n_tokens, self.provenance) = (n_tokens, provenance);
-        self.resident = hold.map(|hold| ResidentPart { hold, fetched: Mutex::default() });
+        self.resident =
+            hold.map(|hold| ResidentPart { hold, fetched: Mutex::default(), unfetched: 0.into() });
         self.parts = parts.into_iter().map(part).collect();
     }
 
@@ -135,7 +145,7 @@ impl Lease {
 
     /// The sequence takes on the lease's state, and holds its resident pages, fetched ones included.
     pub fn lend_to(&self, sequence: &Sequence) -> Result<()> {
-        let (own, other, length) = (&self.content, &sequence.content, self.n_tokens);
+        let (own, other, mut length) = (&self.content, &sequence.content, self.n_tokens);
         let is_alike =
             || length <= sequence.n_tokens() && own.chain.digest_at(length) == other.chain.digest_at(length);
         ensure!(
@@ -145,17 +155,23 @@ impl Lease {
         );
         let mut progress = sequence.progress.lock();
         progress.check_idle()?;
+        let mut provenance = Cow::Borrowed(&self.provenance);
         if let Some(part) = &self.resident {
             let fetched =
                 part.fetched.try_lock().ok_or_else(|| error!(Busy, "the lease is being fetched"))?;
             let hold = fetched.as_ref().unwrap_or(&part.hold);
+            if part.unfetched.load(SeqCst) != 0 {
+                ensure!(!own.model.is_hybrid(), Stale, "a fetch fell short, so the lease resumes nothing");
+                length = hold.blocks * own.model.block_tokens;
+                provenance.to_mut().seed(length);
+            }
             // With no blocks to hold, the tenant's root tells of a purge before loaded parts are published.
             if hold.blocks == 0 && !self.parts.is_empty() && progress.hold.is_none() {
                 progress.hold = Some(hold.share()?);
             }
             hold.lend_to(&mut progress.hold)?;
         }
-        progress.seed(&own.model, length, &self.provenance);
+        progress.seed(&own.model, length, &provenance);
         if !self.parts.is_empty() {
             progress.loading = self.loading.lock().take();
         }
@@ -200,10 +216,14 @@ impl Lease {
         }
         let ahead =
             std::mem::replace(&mut *control.retry(|wait| part.ahead.try_lock_for(wait))?, Ahead::Over);
-        match ahead {
-            Ahead::Ready(borrow) => Ok(Some(borrow)),
-            _ => part.pinned.open(control),
+        let borrow = match ahead {
+            Ahead::Ready(borrow) => Some(borrow),
+            _ => part.pinned.open(control)?,
+        };
+        if borrow.is_none() {
+            self.content.model.lost_to_damage(self.n_tokens, part.block);
         }
+        Ok(borrow)
     }
 
     fn read_ahead(&self, part: &Part) {

@@ -9,7 +9,10 @@ use std::{
 use tracing::{Event, Level, Metadata, Subscriber, field::Field, span};
 
 use super::status::{boundary, c_string, kvloft_status};
-use crate::{error::ensure, sys::sync::RwLock};
+use crate::{
+    error::ensure,
+    sys::{fork::PerProcess, sync::RwLock},
+};
 
 /// The library's version, such as "0.1.0".
 ///
@@ -28,13 +31,18 @@ pub const KVLOFT_LOG_DEBUG: u32 = 4;
 /// not throw. It may call kvloft, but the call that logs waits for it, and what those calls log is dropped.
 pub type kvloft_log_fn = Option<unsafe extern "C" fn(user: *mut c_void, level: u32, message: *const c_char)>;
 
+#[derive(Clone, Copy, Default)]
 struct Sink {
     callback: kvloft_log_fn,
     user: usize,
     max_level: u32,
 }
 
-static SINK: RwLock<Sink> = RwLock::new(Sink { callback: None, user: 0, max_level: 0 });
+/// A forked child keeps its parent's sink, unless that was being replaced.
+fn sink() -> &'static RwLock<Sink> {
+    static SINK: PerProcess<RwLock<Sink>> = PerProcess::new();
+    SINK.get(|parent| RwLock::new(parent.and_then(RwLock::try_read).map(|sink| *sink).unwrap_or_default()))
+}
 
 thread_local! {
     static IN_CALLBACK: Cell<bool> = const { Cell::new(false) };
@@ -58,7 +66,7 @@ pub unsafe extern "C" fn kvloft_set_log(
         ensure!(!IN_CALLBACK.get(), Busy, "the log callback cannot replace itself");
         // This fails only when the bridge is in place already.
         let _ = tracing::subscriber::set_global_default(Bridge);
-        *SINK.write() = Sink { callback, user: user.expose_provenance(), max_level };
+        *sink().write() = Sink { callback, user: user.expose_provenance(), max_level };
         Ok(())
     })
 }
@@ -81,7 +89,7 @@ impl Subscriber for Bridge {
         if IN_CALLBACK.get() {
             return;
         }
-        let sink = SINK.read();
+        let sink = sink().read();
         let Some(callback) = sink.callback.filter(|_| level <= sink.max_level) else { return };
         let mut message = String::new();
         event.record(&mut |_: &Field, value: &dyn Debug| {

@@ -56,3 +56,7 @@ mod replica;
 mod index;
 
 mod selection;
+
+mod metrics;
+
+mod records;
