@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fs, path::Path};
 /// Each module, and all the others that it may name.
 const LAYERS: [(&str, &[&str]); 11] = [
     ("sys", &[]),
-    ("key", &[]),
+    ("key", &["sys"]),
     ("policy", &[]),
     ("event", &["key"]),
     ("records", &["key", "sys"]),

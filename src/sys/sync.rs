@@ -350,7 +350,7 @@ mod tests {
             kind => {
                 if let Some(is_torn) = if kind < 5 { Some(lock.read()) } else { lock.try_read_for(MOMENT) } {
                     linger(rng);
-                    assert!(!std::hint::black_box(&*is_torn));
+                    assert!(!std::hint::black_box(*is_torn));
                 }
             }
         });

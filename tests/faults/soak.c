@@ -81,7 +81,8 @@ static Usage report(uint64_t kills, uint64_t freezes) {
 // pages that it was reading have been given to other objects.
 static void freeze_for_a_while(pid_t worker, uint64_t *seed) {
     CHECK(kill(worker, SIGSTOP) == 0 && waitpid(worker, NULL, WUNTRACED) == worker);
-    const uint64_t reads = shared->reads, busy = shared->busy, writes = shared->writes + next_random(seed) % 2000;
+    const uint64_t reads = shared->reads, busy = shared->busy,
+                   writes = shared->writes + next_random(seed) % 2000;
     AWAIT(shared->reads > reads && (shared->writes > writes || shared->busy > busy));
     CHECK(kill(worker, SIGCONT) == 0);
 }
