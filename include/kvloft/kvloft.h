@@ -376,7 +376,7 @@ typedef struct kvloft_view kvloft_view;
 typedef int32_t kvloft_status;
 
 // Takes one log line, which lasts for the call. It may run on any thread, several at once, and must
-// not throw or call kvloft.
+// not throw. It may call kvloft, but the call that logs waits for it, and what those calls log is dropped.
 typedef void (*kvloft_log_fn)(void *user, uint32_t level, const char *message);
 
 typedef struct kvloft_op_state {
