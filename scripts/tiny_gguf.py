@@ -10,6 +10,7 @@ import gguf
 import numpy as np
 
 EMBEDDING, FEED_FORWARD, VOCABULARY, HEADS, KV_HEADS, HEAD, LAYERS = 128, 256, 512, 4, 2, 32, 4
+WINDOW = 128
 
 
 class RandomGguf(gguf.GGUFWriter):
@@ -89,7 +90,9 @@ def add_shape(model: RandomGguf) -> None:
     else:
         model.add_head_count_kv(KV_HEADS)
     if model.arch == "gemma3":
-        model.add_sliding_window(128)
+        model.add_sliding_window(WINDOW)
+        # Only the last layer has full attention.
+        model.add_sliding_window_pattern(LAYERS)
 
 
 def make_model(path: Path, arch: str, seed: int = 0, split_max_tensors: int = 0) -> RandomGguf:
@@ -132,6 +135,10 @@ def write_all(out: Path) -> None:
     make_model(out / "diffusion.gguf", "dream").save()
     make_lora(out / "lora.gguf", seed=2).save()
     make_lora(out / "lora-other.gguf", seed=3).save()
+
+    hybrid_window = make_model(out / "hybrid-window.gguf", "lfm2")
+    hybrid_window.add_sliding_window(WINDOW)
+    hybrid_window.save()
 
     non_causal = make_model(out / "non-causal.gguf", "llama")
     non_causal.add_causal_attention(False)

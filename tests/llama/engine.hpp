@@ -30,6 +30,9 @@ inline bool is_second_process() { return getenv("SECOND_PROCESS"); }
 inline std::string scratch(const std::string &name) { return getenv("SCRATCH") + ("/" + name); }
 inline std::string tiny(const std::string &name) { return getenv("TINY_MODELS") + ("/" + name + ".gguf"); }
 
+// The linker sends every llama_decode past this count.
+inline size_t tokens_decoded = 0;
+
 // The call throws KVLOFT_ERROR_`code`, and the message holds `cause`.
 #define THROWS(call, code, cause) CHECK(throws([&] { call; }, KVLOFT_ERROR_##code, cause))
 inline bool throws(const std::function<void()> &call, kvloft_status status, const char *cause) {
@@ -138,10 +141,12 @@ public:
         return cache.restore(seq, prompt, Adapters::none());
     }
 
-    // A whole request. Gives how many tokens were restored.
+    // A whole request. Gives how many of its tokens llama.cpp did not decode.
     size_t serve(const Prompt &prompt, const Adapters &adapters = Adapters::none(), const Scope &scope = {}) {
         const size_t restored = cache.restore(0, prompt, adapters, scope);
+        const size_t before = tokens_decoded;
         CHECK(length(0) == restored && cache.prefill(0) == 0);
+        CHECK(tokens_decoded - before == prompt.size() - restored);
         return restored;
     }
 

@@ -1,45 +1,16 @@
 // Bad input names its cause, and a fault in the store costs only a shorter match.
-#include "engine.hpp"
-
-#include <fstream>
+#include "stored.hpp"
 
 static const Prompt prompt = prompt_of(4 * block + 10);
 
 // The linker sends the adapter's imports through here, so that a test can act in the middle of one.
 static std::function<void()> after_import = [] {};
-extern "C" decltype(llama_state_seq_set_data) __real_llama_state_seq_set_data;
-extern "C" size_t __wrap_llama_state_seq_set_data(llama_context *ctx, const uint8_t *from, size_t size,
-                                                  llama_seq_id seq) {
-    const size_t taken = __real_llama_state_seq_set_data(ctx, from, size, seq);
+extern "C" decltype(llama_state_seq_set_data_ext) __real_llama_state_seq_set_data_ext;
+extern "C" size_t __wrap_llama_state_seq_set_data_ext(llama_context *ctx, const uint8_t *from, size_t size,
+                                                  llama_seq_id seq, llama_state_seq_flags flags) {
+    const size_t taken = __real_llama_state_seq_set_data_ext(ctx, from, size, seq, flags);
     after_import();
     return taken;
-}
-
-// The cache that an engine has, opened as the adapter opens it.
-static kvloft::Cache cache_of(const Engine &engine, const Setup &setup) {
-    const uint32_t kind = setup.context.kv_unified ? KVLOFT_SPACE_PAGED : KVLOFT_SPACE_RECURRENT;
-    return kvloft::Cache::open(
-        kvloft::llama::detail::identity_of(engine.store, engine.ctx, setup.origin()),
-        kvloft::CacheOptions().store(engine.store).block_tokens(block).space(kvloft::Space(kind)));
-}
-
-static Bytes stored_part(const kvloft::Cache &cache, const Prompt &tokens, size_t part) {
-    const auto borrow = cache.acquire(cache.sequence(tokens)).borrow(part);
-    return {borrow.data(), borrow.data() + borrow.size()};
-}
-
-// Flips a bit wherever the store's files hold the end of `object`.
-static void damage(const Bytes &object) {
-    size_t flipped = 0;
-    for (const auto &entry : std::filesystem::directory_iterator(scratch("store"))) {
-        std::fstream file(entry.path(), std::ios::in | std::ios::out | std::ios::binary);
-        std::string contents(entry.file_size(), '\0');
-        file.read(contents.data(), contents.size());
-        const std::string ending(object.end() - 64, object.end());
-        for (size_t at = 0; (at = contents.find(ending, at)) != std::string::npos; at++, flipped++)
-            file.seekp(at).put(contents[at] ^ 1);
-    }
-    CHECK(flipped > 0);
 }
 
 // The store holds a checkpoint, or blocks, for each of two lengths. `spoil` gets the longer one's last
@@ -53,7 +24,7 @@ static kvloft::llama::Counters resume_after(bool is_unified,
     engine.serve(prompt_of(3 * block + 1));
     engine.serve(prompt);
     const Bytes cold = engine.answer(prompt);
-    const auto cache = cache_of(engine, setup);
+    const auto cache = cache_of(engine.store, setup);
     spoil(cache, stored_part(cache, prompt, is_unified ? 3 : 0));
     CHECK(engine.serve(prompt) == 3 * block && engine.answer(prompt) == cold);
     CHECK(engine.serve(prompt) == 4 * block && engine.answer(prompt) == cold);

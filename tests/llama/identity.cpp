@@ -184,10 +184,7 @@ TEST(a_lora_is_known_by_its_contents) {
 }
 
 TEST(models_that_cannot_be_resumed_are_refused) {
-    const std::pair<const char *, const char *> refusals[] = {{"window", "sliding-window"},
-                                                              {"recurrent", "recurrent"},
-                                                              {"hybrid", "hybrid"},
-                                                              {"diffusion", "diffusion"},
+    const std::pair<const char *, const char *> refusals[] = {{"diffusion", "diffusion"},
                                                               {"non-causal", "non-causal"}};
     for (bool is_unified : {true, false}) {
         for (const auto &refusal : refusals) {

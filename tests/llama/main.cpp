@@ -20,6 +20,12 @@ bool passes_in_process(std::vector<std::string> environment) {
 
 }  // namespace
 
+extern "C" decltype(llama_decode) __real_llama_decode;
+extern "C" int32_t __wrap_llama_decode(llama_context *ctx, llama_batch batch) {
+    tokens_decoded += batch.n_tokens;
+    return __real_llama_decode(ctx, batch);
+}
+
 bool passes_in_second_process(const std::vector<std::string> &environment) {
     auto variables = environment;
     variables.push_back("SECOND_PROCESS=1");

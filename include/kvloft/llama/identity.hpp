@@ -89,13 +89,9 @@ int context_type(const Params &, long) {
 inline void require_resumable(const llama_context *ctx, const Origin &origin) {
     const auto refuse = [](bool applies, const char *what) {
         if (!applies) return;
-        throw Error(KVLOFT_ERROR_UNSUPPORTED,
-                    std::string("kvloft cannot resume ") + what + "; it takes causal, full-attention models");
+        throw Error(KVLOFT_ERROR_UNSUPPORTED, std::string("kvloft cannot resume ") + what);
     };
     const llama_model *model = llama_get_model(ctx);
-    refuse(llama_model_is_hybrid(model), "a hybrid model");
-    refuse(llama_model_is_recurrent(model), "a recurrent model");
-    refuse(llama_model_n_swa(model) > 0, "a sliding-window model");
     refuse(llama_model_is_diffusion(model), "a diffusion model");
     refuse(llama_model_has_encoder(model) || !llama_get_memory(ctx), "an encoder model");
     refuse(origin.context.attention_type == LLAMA_ATTENTION_TYPE_UNSPECIFIED

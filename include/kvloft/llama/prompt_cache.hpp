@@ -4,13 +4,17 @@
 
 #include <optional>
 
-#include "transfer.hpp"
+#include "publisher.hpp"
+#include "restorer.hpp"
 
 namespace kvloft::llama {
 
 struct Options {
     // The default is the least multiple of n_ubatch that is at least 256.
     uint32_t block_tokens = 0;
+    // Tokens between checkpoints, a multiple of block_tokens. The default is about 2,048, and more for a
+    // long window.
+    uint32_t checkpoint_interval = 0;
     // For each call to the store.
     Timeout timeout;
     // Puts what the context really computes into the identity, so that a wrong Origin cannot mislabel
@@ -22,13 +26,15 @@ struct Options {
 // before anything changes. A fault in the store never throws: it gives a shorter match, and is counted.
 class PromptCache {
 public:
-    // The context must be empty. The cache decodes three tokens to measure it, and from then on sets its
+    // The context must be empty. The cache decodes a few tokens to measure it, and from then on sets its
     // adapters and causal attention. With kv_unified it takes the last sequence id.
     PromptCache(const Store &store, llama_context *ctx, const Origin &origin, const Options &options = {})
         : ctx_(resumable(ctx, origin)),
           applied_(ctx),
-          memory_(ctx, origin.context.kv_unified),
-          transfer_(open(store, origin, options)),
+          memory_(ctx, origin.context),
+          layout_(memory_, options.block_tokens ? options.block_tokens : default_block(),
+                  options.checkpoint_interval),
+          storage_(store, identity_for(store, origin, options), layout_, options.timeout),
           requests_(memory_.n_sequences()) {}
     PromptCache(const PromptCache &) = delete;
 
@@ -39,14 +45,14 @@ public:
         auto &request = slot(seq);
         detail::require(!prompt.empty(), "the prompt is empty");
         Scope full_scope = adapters.added_to(scope);
-        const Sequence keys = transfer_.cache().sequence(prompt, full_scope);
+        const Sequence keys = storage_.cache.sequence(prompt, full_scope);
         admit(adapters);
         request.emplace(seq, prompt, adapters, std::move(full_scope));
         memory_.trim(seq, 0);
         if (is_causal_) {
             // A restore may decode, and the last request's LoRAs may have been freed.
             applied_.apply(adapters);
-            request->restored(memory_, transfer_.restore(seq, keys));
+            detail::Restorer(memory_, layout_, storage_, *request, keys).run();
         }
         return request->n_held();
     }
@@ -61,28 +67,35 @@ public:
     }
 
     // Decodes the rest of the prompt, with logits for its last token. Gives llama_decode's status, and
-    // after a failure goes on from where it stopped.
+    // after a failure goes on from where the sequence ends.
     int32_t prefill(llama_seq_id seq) {
         auto &request = slot(seq);
         detail::require(request.has_value(), "prefill needs a restore first");
         detail::require(is_causal_, "prefill needs causal attention");
         request->check_ends(memory_);
         const size_t step = llama_n_batch(ctx_) / llama_n_ubatch(ctx_) * llama_n_ubatch(ctx_);
-        const size_t checkpoint = transfer_.checkpoint_of(*request), n_prompt = request->n_prompt();
+        const size_t n_prompt = request->n_prompt();
         do {
             if (const char *why = request->stopped())
                 throw Error(KVLOFT_ERROR_INVALID, std::string("cannot prefill the sequence: ") + why);
             const size_t begin = request->n_held();
             detail::require(begin < n_prompt, "the prompt has been decoded already");
-            const size_t end = std::min(begin + step, begin < checkpoint ? checkpoint : n_prompt);
+            const size_t end = std::min({begin + step, n_prompt, layout_.next_stop(*request)});
             detail::Run run(seq, request->tokens(begin, end), begin, end == n_prompt);
             if (const int32_t status = decode(run.batch())) return status;
         } while (request->n_held() < n_prompt);
         return 0;
     }
 
+    // For an engine that builds its own batches: the length at which the sequence's next batch should end
+    // at the latest, or SIZE_MAX. A batch that runs past it may lose a checkpoint, and nothing else.
+    size_t next_stop(llama_seq_id seq) {
+        const auto &request = slot(seq);
+        return request ? layout_.next_stop(*request) : SIZE_MAX;
+    }
+
     // In place of llama_decode. Applies the adapters of the batch's requests, which must be the same for
-    // all, and publishes what it completes.
+    // all, and publishes what it completes. With recurrent layers, an abort empties the batch's sequences.
     int32_t decode(const llama_batch &batch) {
         memory_.require_scratch_free();
         const std::vector<detail::Request *> requests = requests_in(batch);
@@ -103,22 +116,30 @@ public:
             if (batch.token) request->add(batch.token[index], batch.pos ? batch.pos + index : nullptr);
         });
         const int32_t status = llama_decode(ctx_, batch);
+        if (memory_.is_recurrent() && (status > 1 || status < -1)) return drop_half_done(batch), status;
         for (detail::Request *request : requests) {
             const size_t n_before = request->n_held();
             request->end_batch(memory_);
-            transfer_.publish(*request, n_before);
+            detail::Publisher(memory_, layout_, storage_, *request).run(n_before);
         }
         return status;
     }
 
     // In place of llama_memory_seq_rm(memory, seq, n_tokens, -1), after which the sequence would not be
-    // published any more. Keeping no tokens ends the request.
+    // published any more. Keeping no tokens ends the request. Throws KVLOFT_ERROR_UNSUPPORTED, and trims
+    // nothing, if the window or the recurrent state of that length is gone: `restore` goes back further.
     void trim(llama_seq_id seq, size_t n_tokens) {
         auto &request = slot(seq);
         memory_.require_scratch_free();
         if (n_tokens == 0) request.reset();
         n_tokens = std::min(n_tokens, memory_.end(seq));
-        request ? request->trim(memory_, n_tokens) : memory_.trim(seq, n_tokens);
+        const bool is_done = request ? request->trim(memory_, n_tokens)
+                                     : memory_.can_go_back(seq, n_tokens) && memory_.trim(seq, n_tokens);
+        if (is_done) return;
+        throw Error(KVLOFT_ERROR_UNSUPPORTED, std::string("cannot trim: the ") +
+                                                  (memory_.is_recurrent() ? "recurrent state" : "window") +
+                                                  " at " + std::to_string(n_tokens) +
+                                                  " tokens is gone; restore the shorter prompt instead");
     }
 
     // In place of llama_set_causal_attn. While it is off, nothing is restored or published.
@@ -129,10 +150,10 @@ public:
         const auto &request = slot(seq);
         return request ? request->stopped() : "it has had no restore";
     }
-    const Counters &counters() const noexcept { return transfer_.counters(); }
-    size_t block_tokens() const noexcept { return transfer_.block_tokens(); }
+    const Counters &counters() const noexcept { return storage_.counters; }
+    size_t block_tokens() const noexcept { return layout_.block; }
     // For Store::purge_identity.
-    IdentityDigest identity() const { return transfer_.cache().identity(); }
+    IdentityDigest identity() const { return storage_.cache.identity(); }
 
 private:
     static llama_context *resumable(llama_context *ctx, const Origin &origin) {
@@ -143,15 +164,23 @@ private:
         return ctx;
     }
 
-    detail::Transfer open(const Store &store, const Origin &origin, const Options &options) const {
-        const uint32_t n_ubatch = llama_n_ubatch(ctx_);
-        const uint32_t block = options.block_tokens ? options.block_tokens : (255 / n_ubatch + 1) * n_ubatch;
-        const uint32_t kind = memory_.is_unified() ? KVLOFT_SPACE_PAGED : KVLOFT_SPACE_RECURRENT;
+    size_t default_block() const { return (255 / llama_n_ubatch(ctx_) + 1) * llama_n_ubatch(ctx_); }
+
+    Identity identity_for(const Store &store, const Origin &origin, const Options &options) const {
         Identity identity = detail::identity_of(store, ctx_, origin);
         if (options.fingerprint) identity.add("fingerprint", memory_.fingerprint());
-        auto cache =
-            Cache::open(identity, CacheOptions().store(store).block_tokens(block).space(Space(kind)));
-        return {memory_, std::move(cache), block, options.timeout};
+        return identity;
+    }
+
+    // llama.cpp cannot undo a ubatch that stopped halfway, and reports its recurrent state as complete. It
+    // may also have been moving that of other sequences.
+    void drop_half_done(const llama_batch &batch) {
+        each_token(batch, [&](int32_t, llama_seq_id seq, bool) {
+            memory_.trim(seq, 0);
+            if (requests_[seq]) requests_[seq]->emptied();
+        });
+        for (auto &request : requests_)
+            if (request && request->n_held() > 0) request->stop("a decode beside it stopped halfway");
     }
 
     std::optional<detail::Request> &slot(llama_seq_id seq) {
@@ -159,7 +188,7 @@ private:
         throw Error(KVLOFT_ERROR_INVALID,
                     "the sequence id is " + std::to_string(seq) + ", and must be 0 to " +
                         std::to_string(memory_.n_sequences() - 1) +
-                        (memory_.is_unified() ? "; kvloft takes the last of n_seq_max" : ""));
+                        (memory_.has_blocks() ? "; kvloft takes the last of n_seq_max" : ""));
     }
 
     void admit(const Adapters &adapters) {
@@ -200,7 +229,8 @@ private:
     llama_context *ctx_;
     detail::AppliedAdapters applied_;
     detail::Memory memory_;
-    detail::Transfer transfer_;
+    detail::Layout layout_;
+    detail::Storage storage_;
     std::vector<std::optional<detail::Request>> requests_;
     bool is_causal_ = true;
     bool has_seen_adapters_ = false;

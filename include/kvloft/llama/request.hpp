@@ -21,6 +21,8 @@ public:
     const Scope scope;
     // The store has what it is to have of this many tokens.
     size_t n_published = 0;
+    // How far the prompt is that of an earlier request, if that is further than it could be resumed.
+    size_t branch = 0;
 
     size_t n_prompt() const { return n_prompt_; }
     size_t n_held() const { return n_held_; }
@@ -34,12 +36,13 @@ public:
 
     // A cut that is closed by a shift looks just like a trim, so any change from outside is the end.
     void check_ends(const Memory &memory) {
-        if (!memory.spans(seq, 0, n_held_)) stop("it was shifted, cut or decoded without the cache");
+        if (!memory.has_ends(seq, n_held_)) stop("it was shifted, cut or decoded without the cache");
     }
 
     void begin_batch(const Memory &memory) {
         check_ends(memory);
         n_batched_ = n_held_;
+        n_settled_ = memory.end(seq);
         tokens_.resize(std::max(n_prompt_, n_held_));
     }
 
@@ -62,9 +65,12 @@ public:
     }
 
     void restored(const Memory &memory, size_t n_tokens) {
-        n_held_ = n_published = n_tokens;
+        n_held_ = n_settled_ = n_published = n_tokens;
         take_witness(memory);
     }
+
+    // It starts again from the first token of its prompt.
+    void emptied() { n_held_ = n_settled_ = n_published = n_witnessed_ = 0; }
 
     // The checks that cost too much to make for every token.
     bool audit(const Memory &memory) {
@@ -73,33 +79,43 @@ public:
         return !stopped_;
     }
 
-    void trim(const Memory &memory, size_t n_tokens) {
+    // False if the state at that length is gone.
+    bool trim(const Memory &memory, size_t n_tokens) {
         check_ends(memory);
         const bool loses_witness = n_tokens < n_witnessed_;
         if (loses_witness) renew_witness(memory);
-        memory.trim(seq, n_tokens);
-        if (n_tokens >= n_held_) return;
+        const bool is_sure = memory.can_go_back(seq, n_tokens);
+        // With n_rs_seq, llama.cpp rolls recurrent state back even to snapshots that it never took.
+        const bool may_roll_back = memory.is_recurrent() && n_tokens > n_settled_;
+        if (!(is_sure || may_roll_back) || !memory.trim(seq, n_tokens)) return false;
+        if (!is_sure) stop("its recurrent state was rolled back"), n_settled_ = SIZE_MAX;
+        if (n_tokens >= n_held_) return true;
         n_held_ = n_tokens;
         n_prompt_ = std::min(n_prompt_, n_tokens);
         n_published = std::min(n_published, n_tokens);
         if (loses_witness) take_witness(memory);
+        return true;
     }
 
 private:
     void take_witness(const Memory &memory) {
-        n_witnessed_ = memory.is_unified() && !stopped_ ? n_held_ : 0;
-        if (n_witnessed_) witness_ = memory.digest_token(seq, n_witnessed_ - 1);
+        const bool can_see = memory.has_blocks() && !stopped_ && n_held_ > 0;
+        const auto seen = can_see ? memory.digest_token(seq, n_held_ - 1) : std::nullopt;
+        n_witnessed_ = seen ? n_held_ : 0;
+        if (seen) witness_ = *seen;
     }
 
     void renew_witness(const Memory &memory) {
-        if (n_witnessed_ && bytes_of(memory.digest_token(seq, n_witnessed_ - 1)) != bytes_of(witness_))
-            stop("its state was replaced");
+        const auto seen = n_witnessed_ ? memory.digest_token(seq, n_witnessed_ - 1) : std::nullopt;
+        if (seen && bytes_of(*seen) != bytes_of(witness_)) stop("its state was replaced");
         if (n_witnessed_ != n_held_) take_witness(memory);
     }
 
     // The prompt, and whatever was decoded after it.
     std::vector<llama_token> tokens_;
     size_t n_prompt_, n_held_ = 0, n_batched_ = 0;
+    // The sequence's length before its last batch.
+    size_t n_settled_ = SIZE_MAX;
     // The state of the last of `n_witnessed_` tokens, when it was known to be theirs.
     Digest witness_{};
     size_t n_witnessed_ = 0;

@@ -1,0 +1,100 @@
+// What the store keeps of a context's state, and at which lengths.
+#ifndef KVLOFT_LLAMA_LAYOUT_HPP
+#define KVLOFT_LLAMA_LAYOUT_HPP
+
+#include "request.hpp"
+
+namespace kvloft::llama::detail {
+
+class Layout {
+public:
+    enum Kind {
+        Blocks,
+        // The window is stored block by block too, but only for the blocks that lead up to a checkpoint.
+        BlocksAndWindow,
+        BlocksAndRecurrent,
+        // A checkpoint is the whole sequence.
+        Whole,
+    };
+    // The blocks, or the whole checkpoints, are space 0.
+    static constexpr uint32_t tail_space = 1;
+
+    // An interval of 0 asks for the default.
+    Layout(const Memory &memory, size_t block_tokens, size_t interval)
+        : kind(kind_of(memory)),
+          block(block_tokens),
+          piece(block % Memory::ring_padding ? block : Memory::ring_padding),
+          memory_(memory),
+          interval_(interval ? interval : whole_blocks(least_interval() + block - 1)) {
+        require(interval_ % block == 0, "checkpoint_interval is no multiple of block_tokens");
+        require(kind != BlocksAndWindow || !memory.ring_wraps() || block < memory.ring(),
+                "llama.cpp would not keep a whole block's window: lower block_tokens, or set swa_full");
+    }
+
+    const Kind kind;
+    const size_t block;
+    // A block's window is stored as pieces of this many tokens. llama.cpp writes cells in the ring's
+    // order, which is the tokens' as long as the ring does not wrap inside a piece.
+    const size_t piece;
+
+    // A whole checkpoint holds all of the ring, and would not fit a smaller one.
+    Identity added_to(Identity identity) const {
+        if (kind == Whole && memory_.window() && memory_.ring_wraps()) identity.add("ring", memory_.ring());
+        return identity;
+    }
+
+    CacheOptions cache_options(const Store &store) const {
+        auto options = CacheOptions().store(store).block_tokens(block);
+        if (kind != Whole) options.space(Space(KVLOFT_SPACE_PAGED));
+        if (kind == BlocksAndWindow) options.space(Space(KVLOFT_SPACE_WINDOW).window_tokens(memory_.window()));
+        else if (kind != Blocks) options.space(Space(KVLOFT_SPACE_RECURRENT));
+        return options;
+    }
+
+    size_t whole_blocks(size_t n_tokens) const { return n_tokens - n_tokens % block; }
+
+    // The first after this length: at the interval, where prompts branch, or at the prompt's last boundary.
+    size_t next_checkpoint(const Request &request, size_t after) const {
+        size_t intervals = after / interval_ + 1;
+        // Whole checkpoints repeat each other, so at even steps their sum would grow with the square.
+        if (kind == Whole && memory_.grows() && intervals > 4)
+            while (intervals & (intervals - 1)) intervals++;
+        size_t next = intervals * interval_;
+        for (const size_t at : {request.branch, whole_blocks(std::max<size_t>(request.n_prompt(), 1) - 1)})
+            if (at > after) next = std::min(next, at);
+        return next;
+    }
+
+    // Where a checkpoint's stored window starts. From there, a restore fills the ring just as the prefill
+    // did, so that attention sums in the same order. It is 0 with swa_full.
+    size_t history_start(size_t checkpoint) const {
+        const size_t ring = memory_.ring();
+        return std::min((std::max<size_t>(checkpoint / ring, 1) - 1) * ring, memory_.window_start(checkpoint));
+    }
+
+    // The length past which the request's next batch would lose state that is to be stored.
+    size_t next_stop(const Request &request) const {
+        if (kind == Blocks || request.stopped()) return SIZE_MAX;
+        const size_t checkpoint = next_checkpoint(request, request.n_held());
+        if (kind != BlocksAndWindow) return checkpoint;
+        return whole_blocks(std::max(history_start(checkpoint), request.n_held())) + block;
+    }
+
+private:
+    static Kind kind_of(const Memory &memory) {
+        if (!memory.has_blocks()) return Whole;
+        return memory.is_recurrent() ? BlocksAndRecurrent : memory.window() ? BlocksAndWindow : Blocks;
+    }
+
+    // A window's checkpoint holds up to two turns of the ring.
+    size_t least_interval() const {
+        return std::max<size_t>(2048, kind == BlocksAndWindow ? 4 * memory_.ring() : 0);
+    }
+
+    const Memory &memory_;
+    const size_t interval_;
+};
+
+}  // namespace kvloft::llama::detail
+
+#endif  // KVLOFT_LLAMA_LAYOUT_HPP
