@@ -105,8 +105,10 @@ int main(int argc, char **argv) try {
     llama_log_set(log_errors, nullptr);
     llama_backend_init();
     bench::Report report(flags);
-    for (const Case &of : {Case{"dense", "dense", false}, {"window", "window", false},
-                           {"window, swa_full", "window", true}, {"recurrent", "recurrent", false},
+    for (const Case &of : {Case{"dense", "dense", false},
+                           {"window", "window", false},
+                           {"window, swa_full", "window", true},
+                           {"recurrent", "recurrent", false},
                            {"hybrid", "hybrid", false}})
         for (const bool is_unified : {true, false}) measure(flags, report, of, is_unified);
 } catch (const std::exception &error) {

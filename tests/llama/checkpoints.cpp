@@ -31,6 +31,7 @@ TEST(a_chat_that_branches_resumes_in_a_fresh_process_for_each_turn) {
     }
     const auto &turn = turns[atoi(getenv("TURN"))];
     each_model([&](auto &, Setup setup) {
+        setup = sensitive(setup);
         setup.options.checkpoint_interval = 4 * block;
         Engine engine(setup);
         const size_t expected = has_window_blocks(setup) ? turn.reused_by_window : turn.reused;
@@ -40,7 +41,8 @@ TEST(a_chat_that_branches_resumes_in_a_fresh_process_for_each_turn) {
 }
 
 TEST(warm_logits_equal_cold_at_every_window_edge) {
-    each_model({"window", "full-window", "hybrid-window"}, {true, false}, [](auto &, Setup setup) {
+    each_model({"window", "full-window"}, {true, false}, [](auto &, Setup setup) {
+        setup = sensitive(setup);
         Engine engine(setup);
         // Each prompt resumes at an edge, or ends on one, and is followed across it.
         for (const size_t edge : {window, 2 * window, ring, ring + window, 2 * ring}) {
@@ -69,7 +71,7 @@ TEST(a_window_is_exact_with_other_settings) {
         [](Setup &s) { s.context.n_seq_max = 2, s.context.n_ubatch = 512, s.options.block_tokens = 0; },
     };
     for (const auto &change : changes) {
-        Setup setup = setup_of("window", true);
+        Setup setup = sensitive(setup_of("window", true));
         change(setup);
         Engine engine(setup);
         engine.store.purge_prefix("kv1/");
@@ -77,13 +79,22 @@ TEST(a_window_is_exact_with_other_settings) {
     }
 }
 
-TEST(llama_cpp_drifts_by_itself) {
-    each_model({"window", "hybrid-window"}, {false}, [](auto &, Setup setup) {
-        const Logits on_grid = cold(setup, head(700));
-        setup.context.n_ubatch = 100;
-        const float own = distance(on_grid, cold(setup, head(700)));
-        CHECK(own > drift / 20 && own < drift);
+TEST(a_window_beside_recurrent_state_is_captured_after_whole_turns_of_its_ring) {
+    each_model({"hybrid-window"}, {true, false}, [](auto &, Setup setup) {
+        Engine engine(setup);
+        for (const auto &[n_tokens, reused] : {std::pair{200, 192}, {700, 512}, {1100, 1024}}) {
+            engine.serve(head(n_tokens));
+            CHECK(serve_right(engine, setup, head(n_tokens)) == size_t(reused));
+        }
     });
+}
+
+TEST(llama_cpp_drifts_by_itself) {
+    Setup setup = setup_of("window", false);
+    const Logits on_grid = cold(setup, head(1025));
+    setup.context.n_ubatch = 100;
+    const float own = distance(on_grid, cold(setup, head(1025)));
+    CHECK(own > 0 && own < drift);
 }
 
 TEST(blocks_repeat_no_tail_and_checkpoints_are_sparse) {

@@ -7,7 +7,7 @@ static const Prompt prompt = prompt_of(4 * block + 10);
 static std::function<void()> after_import = [] {};
 extern "C" decltype(llama_state_seq_set_data_ext) __real_llama_state_seq_set_data_ext;
 extern "C" size_t __wrap_llama_state_seq_set_data_ext(llama_context *ctx, const uint8_t *from, size_t size,
-                                                  llama_seq_id seq, llama_state_seq_flags flags) {
+                                                      llama_seq_id seq, llama_state_seq_flags flags) {
     const size_t taken = __real_llama_state_seq_set_data_ext(ctx, from, size, seq, flags);
     after_import();
     return taken;

@@ -4,38 +4,42 @@
 
 #include "engine.hpp"
 
+inline std::string current_case;
+#undef CHECK
+#define CHECK(condition) check_at((condition), (current_case + #condition).c_str(), __FILE__, __LINE__)
+
 constexpr size_t window = 128;
 // Three sequences' windows and a ubatch, padded: with swa_full off, older tokens are overwritten.
 constexpr size_t ring = 512;
 
-// The engine has sequences 0 and 1.
+// The engine has sequences 0 and 1. In f32, rounding is too small to hide one wrong token.
+// "full-" before a model's name turns swa_full on.
 inline Setup setup_of(const std::string &model, bool is_unified) {
     Setup setup(is_unified);
-    setup.path = tiny(model == "full-window" ? "window" : model);
-    setup.context.swa_full = model == "full-window";
+    setup.context.swa_full = model.rfind("full-", 0) == 0;
+    setup.path = tiny(model.substr(setup.context.swa_full ? 5 : 0));
     setup.context.n_seq_max = is_unified ? 3 : 2;
     setup.context.n_ctx = 4096;
     setup.context.n_batch = 2048;
+    setup.context.type_k = setup.context.type_v = GGML_TYPE_F32;
+    setup.context.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
     setup.options.fingerprint = false;
     return setup;
 }
 
-// A failed check follows the name of its case.
 inline void each_model(std::initializer_list<std::string> models, std::initializer_list<bool> unified,
                        const std::function<void(const std::string &, Setup)> &check) {
-    static std::string current;
-    atexit([] { fputs(std::exchange(current, "").c_str(), stderr); });
     for (const std::string &model : models) {
         for (const bool is_unified : unified) {
-            current = "with " + model + (is_unified ? ", unified\n" : "\n");
+            current_case = model + (is_unified ? ", unified: " : ": ");
             check(model, setup_of(model, is_unified));
         }
     }
-    current.clear();
+    current_case.clear();
 }
 
 inline void each_model(const std::function<void(const std::string &, Setup)> &check) {
-    each_model({"window", "full-window", "recurrent", "hybrid", "hybrid-window"}, {true, false}, check);
+    each_model({"window", "full-window", "recurrent", "hybrid", "full-hybrid-window"}, {true, false}, check);
 }
 
 // The first `shared` tokens of `trunk`, and then others.
@@ -73,24 +77,19 @@ inline float distance(const Logits &a, const Logits &b) {
 
 // With no cache, the logits of these models move by less than this when batches are cut differently, and
 // wrong state moves them by far more. Tests check both.
-constexpr float drift = 0.02;
+constexpr float drift = 1e-3;
 
-// A whole checkpoint comes back with llama.cpp's ring turned, so that attention sums in another order.
-inline bool is_exact(const Setup &setup) {
-    if (setup.context.swa_full) return true;
-    return setup.path == tiny("window") ? setup.context.kv_unified : setup.path != tiny("hybrid-window");
+// Where logits are to be equal, the usual f16 and flash attention show any change of order best.
+inline Setup sensitive(Setup setup) {
+    setup.context.type_k = setup.context.type_v = GGML_TYPE_F16;
+    setup.context.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
+    return setup;
 }
 
-inline bool agrees(const Setup &setup, const Logits &warm, const Logits &expected) {
-    const float gap = distance(warm, expected);
-    if (is_exact(setup) ? warm == expected : gap < drift) return true;
-    return fprintf(stderr, "logits differ by %g\n", gap), false;
-}
-
-// Serves a prompt, checks it against llama.cpp on its own, and gives how many tokens were reused.
+// Serves a prompt, checks it bit for bit against llama.cpp on its own, and gives how many tokens were reused.
 inline size_t serve_right(Engine &engine, const Setup &setup, const Prompt &prompt, size_t steps = 2) {
     const size_t reused = engine.serve(prompt);
-    CHECK(agrees(setup, follow(engine, prompt, steps), cold(setup, prompt, steps)));
+    CHECK(follow(engine, prompt, steps) == cold(setup, prompt, steps));
     return reused;
 }
 

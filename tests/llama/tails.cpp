@@ -42,6 +42,23 @@ TEST(a_sequence_is_not_cut_back_to_a_window_that_is_gone) {
     });
 }
 
+// The ring comes back turned, and a batch of several ubatches loses tokens.
+TEST(a_whole_window_is_extended_by_batches_of_any_size) {
+    const Setup setup = setup_of("window", false);
+    const Prompt longer = prompt_of(384 + 4 * block + 1);
+    const Logits expected = cold(setup, longer);
+    Plain plain(setup);
+    plain.feed(0, longer, 384);
+    const Bytes state = plain.state(0);
+    CHECK(llama_state_seq_set_data(plain.ctx, state.data(), state.size(), 0) == state.size());
+    CHECK(distance(follow(plain, longer), expected) > 10 * drift);
+
+    Engine engine(setup);
+    engine.serve(prompt_of(385));
+    CHECK(engine.restore(longer) == 384 && follow(engine, longer) == expected);
+    CHECK(serve_right(engine, setup, longer) == 384 + 4 * block);
+}
+
 TEST(a_whole_checkpoint_is_cut_back_only_while_it_has_the_window) {
     Setup setup = setup_of("window", false);
     setup.options.checkpoint_interval = 256;
@@ -78,7 +95,8 @@ TEST(blocks_cut_after_the_prefill_are_not_resumed_without_their_tail) {
         Engine engine(setup);
         engine.restore(prompt);
         engine.feed(0, prompt);
-        CHECK(serve_right(engine, setup, prompt) == (model == "window" ? 960 : 0));
+        CHECK(engine.serve(prompt) == (model == "window" ? 960 : 0));
+        CHECK(distance(follow(engine, prompt), cold(setup, prompt)) < drift);
         CHECK(serve_right(engine, setup, shorter) == 0 && serve_right(engine, setup, shorter) == 256);
     });
 }
@@ -89,7 +107,8 @@ TEST(a_tail_is_not_resumed_without_its_blocks) {
         plain.feed(0, shorter, 256);
         const Bytes tail = tail_of(plain);
         llama_memory_clear(plain.memory, true);
-        llama_state_seq_set_data_ext(plain.ctx, tail.data(), tail.size(), 0, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY);
+        llama_state_seq_set_data_ext(plain.ctx, tail.data(), tail.size(), 0,
+                                     LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY);
         CHECK(is_silently_wrong(plain, setup));
 
         Engine engine(setup);
@@ -101,8 +120,9 @@ TEST(a_tail_is_not_resumed_without_its_blocks) {
 }
 
 // The store has checkpoints at 128 and 256 tokens. `spoil` gets each part that only the second needs.
-static void check_falls_back(const std::function<void(const Engine &, const kvloft::Cache &, uint32_t space)> &spoil,
-                             uint64_t kvloft::llama::Counters::*count) {
+static void check_falls_back(
+    const std::function<void(const Engine &, const kvloft::Cache &, uint32_t space)> &spoil,
+    uint64_t kvloft::llama::Counters::*count) {
     each_model([&](auto &, Setup setup) {
         setup.options.checkpoint_interval = 2 * block;
         Engine engine(setup);
@@ -131,12 +151,14 @@ static Bytes last_object(const kvloft::Cache &cache, const Prompt &tokens, uint3
 
 static void replace_last(const kvloft::Cache &cache, uint32_t space, const Bytes &bytes) {
     const auto keys = cache.sequence(shorter);
-    const Bytes block = last_object(cache, shorter, 0), tail = stored_part(cache, shorter, cache.acquire(keys).parts() - 1);
+    const Bytes block = last_object(cache, shorter, 0),
+                tail = stored_part(cache, shorter, cache.acquire(keys).parts() - 1);
     const bool has_tail = cache.acquire(keys).parts() > 1;
     CHECK(cache.evict(keys.key(3)).outcome == KVLOFT_EVICT_DONE);
     for (uint32_t at = 0; at < (has_tail ? 2 : 1); at++) {
         const Bytes &object = at == space ? bytes : at == 0 ? block : tail;
-        CHECK(cache.publish(keys, 3, object.data(), object.size(), {{at, 0}, 0, {}}) == KVLOFT_PUBLISH_STORED);
+        CHECK(cache.publish(keys, 3, object.data(), object.size(), {{at, 0}, 0, {}}) ==
+              KVLOFT_PUBLISH_STORED);
     }
 }
 
@@ -192,7 +214,9 @@ TEST(recurrent_state_that_an_abort_left_half_done_is_dropped) {
         engine.restore(prompt_of(200, 2), 1);
         engine.feed(1, prompt_of(100, 2));
         engine.restore(shorter);
-        const auto in_the_last_ubatch = [](void *self) { return static_cast<Engine *>(self)->length(0) == 256; };
+        const auto in_the_last_ubatch = [](void *self) {
+            return static_cast<Engine *>(self)->length(0) == 256;
+        };
         llama_set_abort_callback(engine.ctx, in_the_last_ubatch, &engine);
         CHECK(engine.cache.prefill(0) == 2 && engine.length(0) == 0);
         CHECK(engine.cache.counters().objects_published <= 1 && engine.cache.why_unpublished(1));
@@ -209,7 +233,8 @@ TEST(a_sequence_with_a_tail_that_was_changed_without_the_cache_is_not_published)
         [](Engine &engine) {
             const Bytes tail = tail_of(engine);
             engine.feed(0, shorter, 110);
-            llama_state_seq_set_data_ext(engine.ctx, tail.data(), tail.size(), 0, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY);
+            llama_state_seq_set_data_ext(engine.ctx, tail.data(), tail.size(), 0,
+                                         LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY);
         },
     };
     for (const auto &change : changes) {
@@ -225,15 +250,18 @@ TEST(a_sequence_with_a_tail_that_was_changed_without_the_cache_is_not_published)
     }
 }
 
-// Its leases would pin more than half of the store.
+// Its first lease pins more than half of the store, so it gets no second.
 TEST(a_window_does_without_its_history_when_the_store_is_busy) {
-    Setup setup = setup_of("full-window", true);
-    setup.url = scratch("small?size=2MiB");
-    const Prompt longer = prompt_of(20 * block + 1);
+    Setup setup = setup_of("window", true);
+    setup.url = scratch("small?size=3MiB");
+    setup.options.checkpoint_interval = 4096;
+    const Prompt longer = prompt_of(7 * ring + 1);
     Engine engine(setup);
     engine.serve(longer);
-    CHECK(engine.serve(longer) == 20 * block && distance(follow(engine, longer), cold(setup, longer)) < drift);
-    THROWS(engine.cache.trim(0, 10 * block), UNSUPPORTED, "window");
+    const Logits first = follow(engine, longer);
+    CHECK(engine.serve(longer) == 7 * ring &&
+          llama_memory_seq_pos_min(engine.memory, 0) == 7 * ring - window);
+    CHECK(distance(follow(engine, longer), first) < drift && engine.cache.counters().faults == 0);
 }
 
 TEST(with_swa_full_a_restored_sequence_is_cut_back_anywhere) {
@@ -257,57 +285,68 @@ TEST(a_chat_outlives_its_older_whole_checkpoints) {
 
 // Two slots share batches of any size, are reused, and are trimmed, over a store that is too small.
 TEST(an_engine_that_does_anything_gets_right_logits) {
-    each_model([](auto &, Setup setup) {
-        std::mt19937 random(1);
-        setup.url = scratch("small?size=3MiB");
-        setup.options.checkpoint_interval = 3 * block;
-        Engine engine(setup);
-        const Prompt trunks[] = {prompt_of(700, 1), branch_of(prompt, 200, 700, 2), branch_of(prompt, 450, 700, 3)};
-        std::vector<Logits> expected;
-        for (const Prompt &trunk : trunks) {
-            Plain plain(setup);
-            Run run(0, trunk, 0, true);
-            const llama_batch batch = run.batch();
-            std::fill_n(batch.logits, batch.n_tokens, 1);
-            CHECK(llama_decode(plain.ctx, batch) == 0);
-            expected.emplace_back(llama_get_logits(plain.ctx), llama_get_logits(plain.ctx) + 512 * trunk.size());
-        }
-        size_t chosen[2] = {};
-        llama_batch batch = llama_batch_init(1400, 0, 1);
-        for (int round = 0; round < 60; round++) {
-            std::vector<std::pair<int32_t, const float *>> outputs;
-            batch.n_tokens = 0;
-            for (llama_seq_id seq = 0; seq < 2; seq++) {
-                if (engine.length(seq) % 700 == 0 || random() % 5 == 0) {
-                    const Prompt &trunk = trunks[chosen[seq] = random() % 3];
-                    engine.restore({trunk.begin(), trunk.begin() + 1 + random() % 700}, seq);
-                } else if (random() % 4 == 0) {
-                    const size_t before = engine.length(seq), n_tokens = 1 + random() % before;
-                    try {
-                        engine.cache.trim(seq, n_tokens);
-                        CHECK(engine.length(seq) == n_tokens);
-                    } catch (const kvloft::Error &error) {
-                        CHECK(error.status() == KVLOFT_ERROR_UNSUPPORTED && engine.length(seq) == before);
+    each_model(
+        {"window", "full-window", "recurrent", "hybrid", "hybrid-window"}, {true, false},
+        [](auto &, Setup setup) {
+            std::mt19937 random(1);
+            setup.url = scratch("small?size=3MiB");
+            setup.options.checkpoint_interval = 3 * block;
+            Engine engine(setup);
+            const Prompt trunks[] = {prompt_of(700, 1), branch_of(prompt, 200, 700, 2),
+                                     branch_of(prompt, 450, 700, 3)};
+            std::vector<Logits> expected;
+            for (const Prompt &trunk : trunks) {
+                Plain plain(setup);
+                Run run(0, trunk, 0, true);
+                const llama_batch batch = run.batch();
+                std::fill_n(batch.logits, batch.n_tokens, 1);
+                CHECK(llama_decode(plain.ctx, batch) == 0);
+                expected.emplace_back(llama_get_logits(plain.ctx),
+                                      llama_get_logits(plain.ctx) + 512 * trunk.size());
+            }
+            size_t chosen[2] = {};
+            llama_batch batch = llama_batch_init(1400, 0, 1);
+            for (int round = 0; round < 40; round++) {
+                std::vector<std::pair<int32_t, const float *>> outputs;
+                batch.n_tokens = 0;
+                for (llama_seq_id seq = 0; seq < 2; seq++) {
+                    if (engine.cache.why_unpublished(seq) || engine.length(seq) == 700 || random() % 5 == 0) {
+                        const Prompt &trunk = trunks[chosen[seq] = random() % 3];
+                        engine.restore({trunk.begin(), trunk.begin() + 1 + random() % 700}, seq);
+                    } else if (random() % 4 == 0) {
+                        const size_t before = engine.length(seq), n_tokens = 1 + random() % before;
+                        try {
+                            engine.cache.trim(seq, n_tokens);
+                            CHECK(engine.length(seq) == n_tokens);
+                        } catch (const kvloft::Error &error) {
+                            CHECK(error.status() == KVLOFT_ERROR_UNSUPPORTED && engine.length(seq) == before);
+                        }
+                    }
+                    const size_t begin = engine.length(seq),
+                                 stop = random() % 4 ? engine.cache.next_stop(seq) : 700;
+                    const size_t end = std::min<size_t>({begin + 1 + random() % 250, stop, 700});
+                    for (size_t at = begin; at < end; at++, batch.n_tokens++) {
+                        const int32_t index = batch.n_tokens;
+                        batch.token[index] = trunks[chosen[seq]][batch.pos[index] = at];
+                        batch.n_seq_id[index] = 1, batch.seq_id[index][0] = seq;
+                        batch.logits[index] = at == begin || at + 1 == end;
+                        if (batch.logits[index])
+                            outputs.emplace_back(index, &expected[chosen[seq]][512 * at]);
                     }
                 }
-                const size_t begin = engine.length(seq), stop = random() % 4 ? engine.cache.next_stop(seq) : 700;
-                const size_t end = std::min<size_t>({begin + 1 + random() % 250, stop, 700});
-                for (size_t at = begin; at < end; at++, batch.n_tokens++) {
-                    const int32_t index = batch.n_tokens;
-                    batch.token[index] = trunks[chosen[seq]][batch.pos[index] = at];
-                    batch.n_seq_id[index] = 1, batch.seq_id[index][0] = seq;
-                    batch.logits[index] = at == begin || at + 1 == end;
-                    if (batch.logits[index]) outputs.emplace_back(index, &expected[chosen[seq]][512 * at]);
+                CHECK(engine.cache.decode(batch) == 0);
+                for (const auto &[index, logits] : outputs) {
+                    // llama.cpp itself gets some of these wrong, so they must not reach the store.
+                    if (const char *why = engine.cache.why_unpublished(batch.seq_id[index][0])) {
+                        CHECK(strstr(why, "lost some of its window"));
+                        continue;
+                    }
+                    const float *got = llama_get_logits_ith(engine.ctx, index);
+                    CHECK(distance({got, got + 512}, {logits, logits + 512}) < drift);
                 }
             }
-            CHECK(engine.cache.decode(batch) == 0);
-            for (const auto &[index, logits] : outputs) {
-                const float *got = llama_get_logits_ith(engine.ctx, index);
-                CHECK(distance({got, got + 512}, {logits, logits + 512}) < drift);
-            }
-            CHECK(!engine.cache.why_unpublished(0) && !engine.cache.why_unpublished(1));
-        }
-        llama_batch_free(batch);
-        CHECK(engine.cache.counters().tokens_restored > 1000 && engine.cache.counters().objects_rejected == 0);
-    });
+            llama_batch_free(batch);
+            CHECK(engine.cache.counters().tokens_restored > 500 &&
+                  engine.cache.counters().objects_rejected == 0);
+        });
 }

@@ -2,6 +2,8 @@
 #ifndef KVLOFT_LLAMA_LAYOUT_HPP
 #define KVLOFT_LLAMA_LAYOUT_HPP
 
+#include <numeric>
+
 #include "request.hpp"
 
 namespace kvloft::llama::detail {
@@ -25,8 +27,9 @@ public:
           block(block_tokens),
           piece(block % Memory::ring_padding ? block : Memory::ring_padding),
           memory_(memory),
-          interval_(interval ? interval : whole_blocks(least_interval() + block - 1)) {
-        require(interval_ % block == 0, "checkpoint_interval is no multiple of block_tokens");
+          grid_(memory.is_recurrent() && memory.ring_wraps() ? std::lcm(block, memory.ring()) : block),
+          interval_(((interval ? interval : default_interval()) + grid_ - 1) / grid_ * grid_) {
+        require(interval % block == 0, "checkpoint_interval is no multiple of block_tokens");
         require(kind != BlocksAndWindow || !memory.ring_wraps() || block < memory.ring(),
                 "llama.cpp would not keep a whole block's window: lower block_tokens, or set swa_full");
     }
@@ -39,14 +42,15 @@ public:
 
     // A whole checkpoint holds all of the ring, and would not fit a smaller one.
     Identity added_to(Identity identity) const {
-        if (kind == Whole && memory_.window() && memory_.ring_wraps()) identity.add("ring", memory_.ring());
+        if (kind == Whole && memory_.ring_wraps()) identity.add("ring", memory_.ring());
         return identity;
     }
 
     CacheOptions cache_options(const Store &store) const {
         auto options = CacheOptions().store(store).block_tokens(block);
         if (kind != Whole) options.space(Space(KVLOFT_SPACE_PAGED));
-        if (kind == BlocksAndWindow) options.space(Space(KVLOFT_SPACE_WINDOW).window_tokens(memory_.window()));
+        if (kind == BlocksAndWindow)
+            options.space(Space(KVLOFT_SPACE_WINDOW).window_tokens(memory_.window()));
         else if (kind != Blocks) options.space(Space(KVLOFT_SPACE_RECURRENT));
         return options;
     }
@@ -60,24 +64,37 @@ public:
         if (kind == Whole && memory_.grows() && intervals > 4)
             while (intervals & (intervals - 1)) intervals++;
         size_t next = intervals * interval_;
-        for (const size_t at : {request.branch, whole_blocks(std::max<size_t>(request.n_prompt(), 1) - 1)})
+        for (size_t at : {request.branch, std::max<size_t>(request.n_prompt(), 1) - 1}) {
+            at -= at % (at < memory_.ring() ? block : grid_);
             if (at > after) next = std::min(next, at);
+        }
         return next;
+    }
+
+    // Whether the sequence's state, as it is now, can serve as the checkpoint of this length.
+    bool can_capture(const Request &request, size_t at) const {
+        if (!memory_.can_go_back(request.seq, at)) return false;
+        if (!memory_.ring_wraps() || memory_.is_unified() || memory_.oldest(request.seq) == 0) return true;
+        // A restore must leave the ring in order: it removes the oldest token, and cuts in one stretch.
+        return request.is_in_order(memory_) && memory_.oldest(request.seq) < memory_.window_start(at) &&
+               at / memory_.ring() == request.n_held() / memory_.ring();
     }
 
     // Where a checkpoint's stored window starts. From there, a restore fills the ring just as the prefill
     // did, so that attention sums in the same order. It is 0 with swa_full.
     size_t history_start(size_t checkpoint) const {
         const size_t ring = memory_.ring();
-        return std::min((std::max<size_t>(checkpoint / ring, 1) - 1) * ring, memory_.window_start(checkpoint));
+        return std::min((std::max<size_t>(checkpoint / ring, 1) - 1) * ring,
+                        memory_.window_start(checkpoint));
     }
 
     // The length past which the request's next batch would lose state that is to be stored.
     size_t next_stop(const Request &request) const {
         if (kind == Blocks || request.stopped()) return SIZE_MAX;
-        const size_t checkpoint = next_checkpoint(request, request.n_held());
-        if (kind != BlocksAndWindow) return checkpoint;
-        return whole_blocks(std::max(history_start(checkpoint), request.n_held())) + block;
+        const size_t n_held = request.n_held(), checkpoint = next_checkpoint(request, n_held);
+        if (!memory_.window()) return checkpoint;
+        return std::min(n_held + memory_.n_ubatch(),
+                        kind == Whole ? checkpoint : whole_blocks(n_held) + block);
     }
 
 private:
@@ -87,11 +104,14 @@ private:
     }
 
     // A window's checkpoint holds up to two turns of the ring.
-    size_t least_interval() const {
+    size_t default_interval() const {
         return std::max<size_t>(2048, kind == BlocksAndWindow ? 4 * memory_.ring() : 0);
     }
 
     const Memory &memory_;
+    // Checkpoints lie on its multiples. With recurrent state, a ring comes back in order only after whole
+    // turns.
+    const size_t grid_;
     const size_t interval_;
 };
 

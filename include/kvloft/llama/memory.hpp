@@ -74,27 +74,15 @@ public:
         }
         void append_to(llama_seq_id seq) const { llama_memory_seq_cp(memory_.memory_, id(), seq, -1, -1); }
 
-        // Leaves only the cells. No call removes a tail, but loading one replaces it.
-        bool drop_tail() const {
-            if (!memory_.has_tail()) return true;
-            memory_.write(id(), memory_.blank_tail_, Part::Tail);
-            remove(memory_.capacity(), SIZE_MAX);
-            return memory_.bytes(id(), Part::Tail) == memory_.no_tail_bytes_;
-        }
-
         // Whether it is a block of just these positions. With a tail, llama.cpp tells only the tail's.
         bool is_block(size_t begin, size_t end) const {
             if (!memory_.has_tail()) return memory_.spans(id(), begin, end);
-            remove(0, begin);
-            remove(end, SIZE_MAX);
+            memory_.remove(id(), 0, begin);
+            memory_.trim(id(), end);
             return memory_.bytes(id()) == memory_.block_bytes(end - begin);
         }
 
     private:
-        void remove(size_t begin, size_t end) const {
-            llama_memory_seq_rm(memory_.memory_, id(), position(begin), end == SIZE_MAX ? -1 : position(end));
-        }
-
         const Memory &memory_;
     };
 
@@ -124,15 +112,24 @@ public:
     // does not tell the number. Another one would change only rounding, and how much is stored.
     static constexpr size_t ring_padding = 256;
     size_t ring() const {
-        const size_t cells = window_ * (is_unified_ ? llama_n_seq_max(ctx_) : 1) + llama_n_ubatch(ctx_);
+        const size_t cells = window_ * (is_unified_ ? llama_n_seq_max(ctx_) : 1) + n_ubatch();
         return keeps_history_ ? capacity() : std::min<size_t>(capacity(), GGML_PAD(cells, ring_padding));
     }
-    bool ring_wraps() const { return ring() < capacity(); }
+    bool ring_wraps() const { return window_ && ring() < capacity(); }
     // The first token that the window needs in order to go on from `n_tokens`.
     size_t window_start(size_t n_tokens) const { return n_tokens - std::min(n_tokens, window_ - 1); }
+    // The first token that the sequence's window has.
+    size_t oldest(llama_seq_id seq) const {
+        return is_recurrent_ ? end(seq) - tail_.tokens_in(bytes(seq, Part::Tail)) : begin(seq);
+    }
+    bool is_unified() const { return is_unified_; }
+    size_t n_ubatch() const { return llama_n_ubatch(ctx_); }
+    // Whether llama.cpp surely takes a batch in one piece.
+    bool is_one_ubatch(size_t n_tokens, size_t n_sequences) const {
+        return n_tokens <= n_ubatch() && (n_sequences == 1 || (is_unified_ && !is_recurrent_));
+    }
     // How many sequence ids are the engine's.
     llama_seq_id n_sequences() const { return n_sequences_; }
-    size_t max_batch() const { return llama_n_batch(ctx_); }
     // A digest of what the context really computes for some fixed tokens.
     const Digest &fingerprint() const { return fingerprint_; }
 
@@ -160,14 +157,36 @@ public:
         return llama_memory_seq_rm(memory_, seq, n_tokens ? position(n_tokens) : -1, -1);
     }
 
+    // Leaves only the cells. No call removes a tail, but loading one replaces it.
+    bool drop_tail(llama_seq_id seq) const {
+        if (!has_tail()) return true;
+        write(seq, blank_tail_, Part::Tail);
+        trim(seq, capacity());
+        return bytes(seq, Part::Tail) == no_tail_bytes_;
+    }
+
+    // After loading a whole sequence, llama.cpp would write at the ring's start and not over its oldest
+    // token. Removing that token points it there, and the cells must be out of the way meanwhile.
+    bool aim_at_oldest(llama_seq_id seq) const {
+        if (!ring_wraps() || is_recurrent_ || begin(seq) % ring() == 0) return true;
+        const size_t oldest = begin(seq);
+        const auto tail = state(seq, Part::Tail);
+        if (!drop_tail(seq)) return false;
+        const auto cells = state(seq, Part::All);
+        trim(seq, 0);
+        if (!write(seq, tail, Part::Tail)) return false;
+        remove(seq, oldest, oldest + 1);
+        return write(seq, cells);
+    }
+
     size_t bytes(llama_seq_id seq, Part part = Part::All) const {
         return llama_state_seq_get_size_ext(ctx_, seq, flags(part));
     }
     size_t block_bytes(size_t n_tokens) const { return cells_.of(n_tokens) + no_tail_bytes_; }
     size_t tail_bytes(size_t n_tokens) const { return tail_.of(n_tokens); }
-    // The length of a whole sequence of this size, or 0. It does not tell a window's.
+    // The length of a whole sequence of this size whose window has all its tokens, or 0.
     size_t tokens_in(size_t bytes) const {
-        return Size{cells_.fixed + tail_.fixed, cells_.per_token}.tokens_in(bytes);
+        return Size{cells_.fixed + tail_.fixed, cells_.per_token + tail_.per_token}.tokens_in(bytes);
     }
     bool read(llama_seq_id seq, Span<uint8_t> to, Part part = Part::All) const {
         return llama_state_seq_get_data_ext(ctx_, to.data(), to.size(), seq, flags(part)) == to.size();
@@ -203,7 +222,7 @@ public:
     std::optional<Digest> digest_token(llama_seq_id seq, size_t at) const {
         const Scratch token(*this);
         token.add(seq, at, at + 1);
-        if (!token.drop_tail()) return std::nullopt;
+        if (!drop_tail(token.id())) return std::nullopt;
         return digest_state(token.id());
     }
 
@@ -223,21 +242,26 @@ private:
     const llama_model *model() const { return llama_get_model(ctx_); }
     size_t capacity() const { return llama_n_ctx_seq(ctx_); }
 
+    void remove(llama_seq_id seq, size_t begin, size_t end) const {
+        llama_memory_seq_rm(memory_, seq, position(begin), position(end));
+    }
+
     // A recurrent model has no cells, and no call parts a hybrid's window from its recurrent state.
     bool can_cut_blocks() const {
         const bool has_both_tails = is_recurrent_ && llama_model_n_swa(model()) > 0;
         return is_unified_ && !llama_model_is_recurrent(model()) && !has_both_tails;
     }
 
-    size_t cell_bytes(llama_seq_id seq) const { return bytes(seq) - (has_tail() ? bytes(seq, Part::Tail) : 0); }
+    size_t cell_bytes(llama_seq_id seq) const {
+        return bytes(seq) - (has_tail() ? bytes(seq, Part::Tail) : 0);
+    }
 
     size_t used_cells(llama_seq_id except = -1) const {
         // A unified memory takes ids past n_seq_max too.
         const size_t n_ids = is_unified_ ? llama_max_parallel_sequences() : n_sequences_;
         size_t cells = 0;
         for (llama_seq_id seq = 0; static_cast<size_t>(seq) < n_ids; seq++)
-            if (seq != except && end(seq) > 0)
-                cells += end(seq) - (has_tail() ? 0 : begin(seq));
+            if (seq != except && end(seq) > 0) cells += end(seq) - (has_tail() ? 0 : begin(seq));
         return cells;
     }
 
@@ -287,7 +311,7 @@ private:
         cells_ = {cells_.fixed - tail_.fixed, cells_.per_token - tail_.per_token};
         no_tail_bytes_ = bytes(0, Part::Tail);
         // llama.cpp skips an empty window, so the blank one has a token, at a position that no block has.
-        if (window_ && has_blocks()) try_token(capacity());
+        if (window_ && !is_recurrent_) try_token(capacity());
         blank_tail_ = state(0, Part::Tail);
         trim(0, 0);
     }

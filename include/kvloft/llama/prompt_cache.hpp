@@ -88,7 +88,7 @@ public:
     }
 
     // For an engine that builds its own batches: the length at which the sequence's next batch should end
-    // at the latest, or SIZE_MAX. A batch that runs past it may lose a checkpoint, and nothing else.
+    // at the latest, or SIZE_MAX. A batch that runs past it may leave state unpublished.
     size_t next_stop(llama_seq_id seq) {
         const auto &request = slot(seq);
         return request ? layout_.next_stop(*request) : SIZE_MAX;
@@ -108,7 +108,9 @@ public:
             if (!is_causal_) request->stop("it was decoded without causal attention");
             if (batch.embd || !batch.token) request->stop("it holds embeddings");
         }
+        std::set<llama_seq_id> sequences;
         each_token(batch, [&](int32_t index, llama_seq_id seq, bool is_first) {
+            sequences.insert(seq);
             auto &request = requests_[seq];
             if (!request) return;
             // A token of several sequences attends to the first of them only.
@@ -116,10 +118,10 @@ public:
             if (batch.token) request->add(batch.token[index], batch.pos ? batch.pos + index : nullptr);
         });
         const int32_t status = llama_decode(ctx_, batch);
-        if (memory_.is_recurrent() && (status > 1 || status < -1)) return drop_half_done(batch), status;
+        if (memory_.is_recurrent() && (status > 1 || status < -1)) return drop_half_done(sequences), status;
         for (detail::Request *request : requests) {
             const size_t n_before = request->n_held();
-            request->end_batch(memory_);
+            request->end_batch(memory_, memory_.is_one_ubatch(batch.n_tokens, sequences.size()));
             detail::Publisher(memory_, layout_, storage_, *request).run(n_before);
         }
         return status;
@@ -174,11 +176,11 @@ private:
 
     // llama.cpp cannot undo a ubatch that stopped halfway, and reports its recurrent state as complete. It
     // may also have been moving that of other sequences.
-    void drop_half_done(const llama_batch &batch) {
-        each_token(batch, [&](int32_t, llama_seq_id seq, bool) {
+    void drop_half_done(const std::set<llama_seq_id> &sequences) {
+        for (const llama_seq_id seq : sequences) {
             memory_.trim(seq, 0);
             if (requests_[seq]) requests_[seq]->emptied();
-        });
+        }
         for (auto &request : requests_)
             if (request && request->n_held() > 0) request->stop("a decode beside it stopped halfway");
     }

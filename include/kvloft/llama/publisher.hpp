@@ -20,7 +20,8 @@ public:
         try {
             const Sequence keys = storage_.cache.sequence(request_.tokens(0, end), request_.scope);
             if (layout_.kind == Layout::Whole) return put_whole(keys, checkpoints);
-            for (size_t begin = layout_.whole_blocks(request_.n_published); begin < end; begin += layout_.block) {
+            for (size_t begin = layout_.whole_blocks(request_.n_published); begin < end;
+                 begin += layout_.block) {
                 if (!put_block(keys, begin)) return request_.stop("it was shifted in the middle");
                 if (layout_.kind == Layout::BlocksAndWindow) put_window(keys, begin);
                 request_.n_published = begin + layout_.block;
@@ -37,7 +38,7 @@ private:
         std::vector<size_t> checkpoints;
         if (layout_.kind == Layout::Blocks || layout_.kind == Layout::BlocksAndWindow) return checkpoints;
         while ((at = layout_.next_checkpoint(request_, at)) <= request_.n_held())
-            if (memory_.can_go_back(seq_, at)) checkpoints.push_back(at);
+            if (layout_.can_capture(request_, at)) checkpoints.push_back(at);
         return checkpoints;
     }
 
@@ -46,7 +47,8 @@ private:
         const Memory::Scratch scratch(memory_);
         scratch.add(seq_, begin, begin + layout_.block);
         if (!memory_.has_cells(scratch.id(), layout_.block)) return false;
-        require(scratch.drop_tail(), "the context has no room to cut a block", KVLOFT_ERROR_NO_SPACE);
+        require(memory_.drop_tail(scratch.id()), "the context has no room to cut a block",
+                KVLOFT_ERROR_NO_SPACE);
         put_state(keys, 0, begin + layout_.block, scratch.id(), Part::All);
         return true;
     }
@@ -67,7 +69,8 @@ private:
 
     void put_whole(const Sequence &keys, const std::vector<size_t> &checkpoints) {
         for (const size_t at : checkpoints) put_state(keys, 0, at, seq_, Part::All);
-        const Sequence marked = storage_.marks->sequence(request_.tokens(0, checkpoints.back()), request_.scope);
+        const Sequence marked =
+            storage_.marks->sequence(request_.tokens(0, checkpoints.back()), request_.scope);
         // A checkpoint can outlive the marks before it.
         const size_t first = storage_.marks->match(marked, storage_.timeout).n_tokens / layout_.block;
         for (size_t block = first; block < checkpoints.back() / layout_.block; block++)

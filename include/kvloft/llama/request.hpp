@@ -28,6 +28,9 @@ public:
     size_t n_held() const { return n_held_; }
     Span<const llama_token> tokens(size_t begin, size_t end) const { return {&tokens_[begin], end - begin}; }
 
+    // Whether llama.cpp has written a window's ring from end to end, and always over its oldest token.
+    bool is_in_order(const Memory &memory) const { return !memory.is_unified() && !has_holes_; }
+
     // NULL while the sequence is published.
     const char *stopped() const { return stopped_; }
     void stop(const char *why) {
@@ -56,8 +59,10 @@ public:
     }
 
     // A decode that fails may leave some of its tokens.
-    void end_batch(const Memory &memory) {
+    void end_batch(const Memory &memory, bool was_one_ubatch) {
         if (stopped_) return;
+        if (memory.window() && !was_one_ubatch) check_window(memory);
+        if (memory.end(seq) < n_batched_) note_cut(memory);
         const bool was_in_prompt = n_held_ < n_prompt_;
         n_held_ = std::clamp(memory.end(seq), n_held_, n_batched_);
         check_ends(memory);
@@ -70,7 +75,7 @@ public:
     }
 
     // It starts again from the first token of its prompt.
-    void emptied() { n_held_ = n_settled_ = n_published = n_witnessed_ = 0; }
+    void emptied() { n_held_ = n_settled_ = n_published = n_witnessed_ = 0, has_holes_ = false; }
 
     // The checks that cost too much to make for every token.
     bool audit(const Memory &memory) {
@@ -90,6 +95,7 @@ public:
         if (!(is_sure || may_roll_back) || !memory.trim(seq, n_tokens)) return false;
         if (!is_sure) stop("its recurrent state was rolled back"), n_settled_ = SIZE_MAX;
         if (n_tokens >= n_held_) return true;
+        note_cut(memory);
         n_held_ = n_tokens;
         n_prompt_ = std::min(n_prompt_, n_tokens);
         n_published = std::min(n_published, n_tokens);
@@ -98,6 +104,15 @@ public:
     }
 
 private:
+    // llama.cpp places all of a batch's ubatches before it computes any. A later one that takes a token's
+    // cell also drops the older tokens, and at once, though an earlier ubatch may need them.
+    void check_window(const Memory &memory) {
+        if (n_held_ > 1 && !is_in_order(memory) && memory.oldest(seq) > memory.window_start(n_held_) + 1)
+            stop("a batch of several ubatches may have lost some of its window");
+    }
+
+    void note_cut(const Memory &memory) { has_holes_ |= memory.ring_wraps() && memory.oldest(seq) > 0; }
+
     void take_witness(const Memory &memory) {
         const bool can_see = memory.has_blocks() && !stopped_ && n_held_ > 0;
         const auto seen = can_see ? memory.digest_token(seq, n_held_ - 1) : std::nullopt;
@@ -119,6 +134,7 @@ private:
     // The state of the last of `n_witnessed_` tokens, when it was known to be theirs.
     Digest witness_{};
     size_t n_witnessed_ = 0;
+    bool has_holes_ = false;
     const char *stopped_ = nullptr;
 };
 

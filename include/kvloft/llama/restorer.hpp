@@ -10,7 +10,12 @@ class Restorer {
 public:
     Restorer(const Memory &memory, const Layout &layout, Storage &storage, Request &request,
              const Sequence &keys)
-        : memory_(memory), layout_(layout), storage_(storage), request_(request), keys_(keys), seq_(request.seq) {}
+        : memory_(memory),
+          layout_(layout),
+          storage_(storage),
+          request_(request),
+          keys_(keys),
+          seq_(request.seq) {}
 
     void run() {
         try {
@@ -97,29 +102,29 @@ private:
 
     // The tokens before the window matter only to rounding and to trims, so it does without if it must.
     Outcome load_window(const Lease &lease) {
-        const size_t start = layout_.history_start(lease.tokens());
         const bool wants_history = memory_.keeps_history() || memory_.is_alone(seq_);
-        if (wants_history && load_history(lease, start)) return load_pieces(lease, start);
+        if (wants_history && load_history(lease)) return load_pieces(lease, next_after_history(lease));
         memory_.trim(seq_, 0);
         return load_pieces(lease, memory_.window_start(lease.tokens()));
     }
 
-    // A lease has one window of parts, so it takes a row of leases to reach further back.
-    bool load_history(const Lease &lease, size_t start) try {
-        std::vector<Lease> earlier;
-        for (size_t end = first_stored(lease); end > start; end = first_stored(earlier.back())) {
-            earlier.push_back(acquire(end, end));
-            if (earlier.back().tokens() != end) return false;
+    size_t next_after_history(const Lease &lease) const {
+        return std::max(memory_.end(seq_), layout_.history_start(lease.tokens()));
+    }
+
+    // A lease has one window of parts, so those before it take a row of leases.
+    bool load_history(const Lease &lease) try {
+        const size_t first = lease.parts_of(Layout::tail_space).first_block * layout_.block;
+        for (size_t start; (start = next_after_history(lease)) < first;) {
+            const size_t end = layout_.whole_blocks(start) + (lease.tokens() - first);
+            const Lease earlier = acquire(end, end);
+            if (earlier.tokens() != end || load_pieces(earlier, start) != Done || memory_.end(seq_) != end)
+                return false;
         }
-        return std::all_of(earlier.rbegin(), earlier.rend(),
-                           [&](const Lease &window) { return load_pieces(window, start) == Done; });
+        return true;
     } catch (const Error &error) {
         if (error.status() != KVLOFT_ERROR_BUSY) throw;
         return false;
-    }
-
-    size_t first_stored(const Lease &lease) const {
-        return lease.parts_of(Layout::tail_space).first_block * layout_.block;
     }
 
     // Appends the pieces of the lease's window that end after `start`.
@@ -159,13 +164,14 @@ private:
         return import(lease, 0, [&](Span<const uint8_t> bytes) {
             if (!memory_.write(seq_, bytes)) {
                 const size_t most =
-                    memory_.window() ? n_tokens + memory_.max_batch() : memory_.tokens_in(bytes.size());
+                    memory_.ring_wraps() ? n_tokens + memory_.ring() : memory_.tokens_in(bytes.size());
                 const bool has_ring = !memory_.window() || memory_.is_alone(seq_);
                 return has_ring && memory_.has_room(seq_, most) ? Bad : NoRoom;
             }
             const size_t end = memory_.end(seq_);
-            const bool is_whole = memory_.has_ends(seq_, end) && memory_.has_cells(seq_, end);
-            return is_whole && memory_.can_go_back(seq_, n_tokens) && memory_.trim(seq_, n_tokens) ? Done : Bad;
+            if (!memory_.has_ends(seq_, end) || !memory_.has_cells(seq_, end)) return Bad;
+            if (!memory_.aim_at_oldest(seq_)) return NoRoom;
+            return memory_.can_go_back(seq_, n_tokens) && memory_.trim(seq_, n_tokens) ? Done : Bad;
         });
     }
 
