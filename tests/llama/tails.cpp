@@ -59,6 +59,18 @@ TEST(a_whole_window_is_extended_by_batches_of_any_size) {
     CHECK(serve_right(engine, setup, longer) == 384 + 4 * block);
 }
 
+TEST(a_batch_that_may_have_lost_its_window_is_not_published) {
+    const Setup setup = setup_of("window", true);
+    Engine engine(setup);
+    engine.restore(prompt);
+    engine.feed(0, prompt, 256);
+    engine.feed(0, prompt);
+    CHECK(strstr(engine.cache.why_unpublished(0), "several ubatches"));
+    CHECK(engine.restore(prompt) == 256);
+    while (engine.length(0) < prompt.size()) engine.feed(0, prompt, engine.cache.next_stop(0));
+    CHECK(!engine.cache.why_unpublished(0) && serve_right(engine, setup, prompt) == 960);
+}
+
 TEST(a_whole_checkpoint_is_cut_back_only_while_it_has_the_window) {
     Setup setup = setup_of("window", false);
     setup.options.checkpoint_interval = 256;

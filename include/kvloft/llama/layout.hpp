@@ -75,9 +75,10 @@ public:
     bool can_capture(const Request &request, size_t at) const {
         if (!memory_.can_go_back(request.seq, at)) return false;
         if (!memory_.ring_wraps() || memory_.is_unified() || memory_.oldest(request.seq) == 0) return true;
-        // A restore must leave the ring in order: it removes the oldest token, and cuts in one stretch.
-        return request.is_in_order(memory_) && memory_.oldest(request.seq) < memory_.window_start(at) &&
-               at / memory_.ring() == request.n_held() / memory_.ring();
+        // A restore must leave the ring in order. It closes any gap, removes the oldest token, and cuts.
+        const size_t oldest = memory_.oldest(request.seq), ring = memory_.ring(), end = request.n_held();
+        return request.is_in_order(memory_) && end - oldest == ring && oldest < memory_.window_start(at) &&
+               at / ring == end / ring;
     }
 
     // Where a checkpoint's stored window starts. From there, a restore fills the ring just as the prefill

@@ -109,7 +109,7 @@ public:
     // Whether the engine may count on the window's layers for all of a sequence, as swa_full says.
     bool keeps_history() const { return keeps_history_; }
     // llama.cpp writes a window's tokens round a ring of this many cells, a multiple of `ring_padding`. It
-    // does not tell the number. Another one would change only rounding, and how much is stored.
+    // does not tell the number, so this is how it works it out.
     static constexpr size_t ring_padding = 256;
     size_t ring() const {
         const size_t cells = window_ * (is_unified_ ? llama_n_seq_max(ctx_) : 1) + n_ubatch();
