@@ -2,6 +2,7 @@
 
 mod blobs;
 mod budget;
+mod export;
 mod fetch;
 mod lease;
 mod leases;
@@ -20,6 +21,7 @@ use std::{ops::Range, sync::Arc, time::Duration};
 pub(crate) use blobs::put;
 pub use blobs::{Contents, Publish, Published, Subject};
 use budget::{Budget, PartId};
+pub use export::{Envelope, Export, Import, Portion, Sizing};
 pub use fetch::Fetch;
 pub use lease::{Lease, Parts};
 pub use leases::{LeaseStats, Leases};
@@ -44,6 +46,7 @@ use crate::{
         BlockName, Identity, IdentityDigest, Key, NameBuf, Origin, Provenance, Scope, Space, SpaceKind,
         Tenant, Variant,
     },
+    memory::Copier,
     op::{Control, Limits, Queue, Turns},
     store::{Label, Metadata, Store, StoreOptions},
 };
@@ -120,6 +123,8 @@ pub struct Cache {
     loads: Arc<Turns<PartId>>,
     /// Runs submitted work where there is no store to do so.
     queue: Queue,
+    /// Shares out copies where there is no store to do so.
+    copier: Copier,
 }
 
 impl Cache {
@@ -146,7 +151,8 @@ impl Cache {
         let room = resident.as_ref().map(|resident| resident.leasable_bytes);
         let room = room.or_else(|| store.as_ref()?.first_capacity()).unwrap_or(PULLED_BYTES);
         let budget = Budget::new(options.max_leased_bytes, room);
-        Ok(Self { leases, store, resident, model, options, budget, loads: Turns::new(), queue })
+        let copier = Copier::new(if store.is_some() { 1 } else { StoreOptions::default().copy_threads });
+        Ok(Self { leases, store, resident, model, options, budget, loads: Turns::new(), queue, copier })
     }
 
     pub fn leases(&self) -> &Leases {

@@ -7,6 +7,8 @@ use super::{kernel::LINE_BYTES, layout::Row};
 /// Scattered runs defeat the processor's own prefetcher, so the lesser of these is asked for ahead.
 const RUNS_AHEAD: usize = 16;
 const BYTES_AHEAD: usize = 2560;
+/// Such a run is worth streaming even if its two ends cannot be.
+const LONG_RUN_BYTES: u64 = 2048;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Direction {
@@ -53,12 +55,21 @@ pub unsafe fn move_row(row: Row, packed: *mut u8, direction: Direction) {
     unsafe { by_size!(1 2 4 8 16 32 64 128 256) }
 }
 
-/// Scatters, past the cache if the runs are whole lines. Call `finish_streaming` before others read.
+/// Scatters, past the cache if the runs are whole lines or long. Call `finish_streaming` before others read.
 ///
 /// Safety: as `move_row`.
 pub unsafe fn stream_row(row: Row, packed: *mut u8) {
-    if (row.address | row.stride | row.run_bytes).is_multiple_of(LINE_BYTES as u64) {
-        let size = row.run_bytes as usize;
+    let size = row.run_bytes as usize;
+    if row.run_bytes >= LONG_RUN_BYTES {
+        // SAFETY: by this function's contract; the three parts tile the run, and the middle is aligned lines.
+        each_run(row, size, packed, |run, packed| unsafe {
+            let head = run.addr().wrapping_neg() % LINE_BYTES;
+            let tail = size - (size - head) % LINE_BYTES;
+            ptr::copy_nonoverlapping(packed, run, head);
+            arch::stream_long(packed.add(head), run.add(head), tail - head);
+            ptr::copy_nonoverlapping(packed.add(tail), run.add(tail), size - tail);
+        });
+    } else if (row.address | row.stride | row.run_bytes).is_multiple_of(LINE_BYTES as u64) {
         // SAFETY: by this function's contract, and each run is whole aligned lines.
         each_run(row, size, packed, |run, packed| unsafe { arch::stream(packed, run, size) });
     } else {
@@ -67,10 +78,10 @@ pub unsafe fn stream_row(row: Row, packed: *mut u8) {
     }
 }
 
-/// SSE2 is on every x86-64 processor, so it can be inlined, and it is as fast as memory.
+/// SSE2 is on every x86-64 processor, so it can be inlined.
 #[cfg(target_arch = "x86_64")]
 mod arch {
-    use std::arch::x86_64::{_MM_HINT_T0, _mm_loadu_si128, _mm_prefetch, _mm_stream_si128};
+    use std::arch::x86_64::*;
 
     pub fn prefetch(address: *const u8) {
         // SAFETY: a prefetch never faults.
@@ -84,11 +95,38 @@ mod arch {
             unsafe { _mm_stream_si128(to.add(offset).cast(), _mm_loadu_si128(from.add(offset).cast())) };
         }
     }
+
+    /// As `stream`, for a run that is long enough to pay for a call. Wider stores gain a tenth, and so does
+    /// taking its four quarters in turn, which keeps more reads in flight.
+    pub unsafe fn stream_long(from: *const u8, to: *mut u8, len: usize) {
+        #[target_feature(enable = "avx")]
+        unsafe fn wide(from: *const u8, to: *mut u8, len: usize) {
+            const TURN_BYTES: usize = 256;
+            const QUARTERS_FROM_BYTES: usize = 24 << 10;
+            // SAFETY: by `stream`'s contract.
+            let vector = |at| unsafe {
+                _mm256_stream_si256(to.add(at).cast(), _mm256_loadu_si256(from.add(at).cast()))
+            };
+            let quarter = if len < QUARTERS_FROM_BYTES { 0 } else { len / (4 * TURN_BYTES) * TURN_BYTES };
+            for turn in 0..quarter / TURN_BYTES {
+                for start in [0, 1, 2, 3].map(|index| index * quarter + turn * TURN_BYTES) {
+                    for index in 0..TURN_BYTES / 32 {
+                        vector(start + index * 32);
+                    }
+                }
+            }
+            for index in quarter / 8..len / 32 {
+                vector(index * 32);
+            }
+        }
+        // SAFETY: by this function's contract, and the processor has what is used.
+        unsafe { if is_x86_feature_detected!("avx") { wide(from, to, len) } else { stream(from, to, len) } }
+    }
 }
 
 #[cfg(not(target_arch = "x86_64"))]
 mod arch {
-    pub use std::ptr::copy_nonoverlapping as stream;
+    pub use std::ptr::{copy_nonoverlapping as stream, copy_nonoverlapping as stream_long};
 
     pub fn prefetch(_: *const u8) {}
 }
