@@ -7,6 +7,7 @@ mod fetch;
 mod lease;
 mod leases;
 mod model;
+mod observe;
 mod pages;
 mod progress;
 mod resident;
@@ -152,7 +153,10 @@ impl Cache {
         let room = room.or_else(|| store.as_ref()?.first_capacity()).unwrap_or(PULLED_BYTES);
         let budget = Budget::new(options.max_leased_bytes, room);
         let copier = Copier::new(if store.is_some() { 1 } else { StoreOptions::default().copy_threads });
-        Ok(Self { leases, store, resident, model, options, budget, loads: Turns::new(), queue, copier })
+        let cache =
+            Self { leases, store, resident, model, options, budget, loads: Turns::new(), queue, copier };
+        cache.describe(identity);
+        Ok(cache)
     }
 
     pub fn leases(&self) -> &Leases {

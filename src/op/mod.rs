@@ -1,5 +1,6 @@
 //! Work in flight: its deadline, cancellation, progress and result.
 
+mod observe;
 mod queue;
 mod turns;
 mod workers;
@@ -65,6 +66,11 @@ impl Control {
         let left = self.deadline.saturating_duration_since(Instant::now());
         ensure!(!left.is_zero(), Timeout, "the timeout of {:?} passed", self.timeout);
         Ok(left)
+    }
+
+    /// The time since the call began.
+    pub(crate) fn elapsed(&self) -> Duration {
+        (self.deadline - self.timeout.min(FOREVER)).elapsed()
     }
 
     /// Runs work that neither a cancel nor the deadline stops.
