@@ -255,9 +255,11 @@ TEST(a_sequence_with_a_tail_that_was_changed_without_the_cache_is_not_published)
             engine.store.purge_prefix("kv1/");
             engine.restore(shorter);
             engine.feed(0, shorter, 100);
+            const uint64_t published = engine.cache.counters().objects_published;
             change(engine);
             engine.feed(0, shorter, 256);
-            CHECK(engine.cache.why_unpublished(0) && serve_right(engine, setup, shorter) <= block);
+            CHECK(engine.cache.counters().objects_published == published);
+            CHECK(serve_right(engine, setup, shorter) <= block);
         });
     }
 }
