@@ -118,7 +118,7 @@ void an_entry_is_evicted_whole() {
     CHECK(matched(cache, "abcdef") == 6 && matched(cache, "abcde") == 0);
 }
 
-void a_store_evicts_the_spaces_of_a_block_together(const std::string &directory) {
+void a_store_evicts_checkpoints_before_their_blocks(const std::string &directory) {
     const auto store = kvloft::Store::connect(directory + "?size=1MiB");
     const auto cache = kvloft::Cache::open(identity(), hybrid().store(store));
     const std::vector<char> bytes(20 * KIB, 1);
@@ -129,7 +129,17 @@ void a_store_evicts_the_spaces_of_a_block_together(const std::string &directory)
                           {{space, 0}, 0, {}});
     size_t whole = 0;
     for (const char letter : letters) whole += matched(cache, {&letter, 1});
-    CHECK(whole > 5 && whole < letters.size() && store.stats().objects == 3 * whole);
+    const size_t left_over = store.stats().objects - 3 * whole;
+    CHECK(whole > 5 && whole < letters.size() && (left_over == 0 || left_over == 2));
+
+    // One long chat makes room among its own old checkpoints.
+    const std::vector<char> checkpoint(200 * KIB, 2);
+    const auto chat = cache.sequence(prompt(letters));
+    for (size_t block = 0; block < letters.size(); block++) {
+        store_in(cache, chat, kv, block), store_in(cache, chat, window, block);
+        cache.publish(chat, block, checkpoint.data(), checkpoint.size(), {{recurrent, 0}, 0, {}});
+    }
+    CHECK(matched(cache, letters) == letters.size());
 }
 
 void a_recurrent_model_needs_no_paged_space() {
@@ -138,6 +148,7 @@ void a_recurrent_model_needs_no_paged_space() {
     {
         auto sequence = cache.sequence(prompt("abcdef"));
         CHECK(place(cache, sequence, 0, 1, {3}).n_stored + place(cache, sequence, 0, 5, {1}).n_stored == 2);
+        THROWS(sequence.trim(8), INVALID, "was not captured at 8");
     }
     const auto found = cache.match(cache.sequence(prompt("abcdX")));
     CHECK(found.n_tokens == 8 && found.paged_tokens == 16 && found.stop == KVLOFT_STOP_NO_CHECKPOINT);
@@ -225,7 +236,7 @@ int main(int, char **argv) {
     const std::string memory = argv[1], disk = argv[2];
     a_length_is_one_that_every_space_can_resume(memory + "/lengths");
     an_entry_is_evicted_whole();
-    a_store_evicts_the_spaces_of_a_block_together(memory + "/groups");
+    a_store_evicts_checkpoints_before_their_blocks(memory + "/groups");
     a_recurrent_model_needs_no_paged_space();
     state_that_was_not_captured_is_refused();
     a_whole_sequence_is_adopted();

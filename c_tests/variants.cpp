@@ -110,8 +110,8 @@ void an_exact_request_gets_only_its_own_steps(const std::string &directory) {
 }
 
 void taint_is_inherited_through_the_store(const std::string &directory) {
-    const auto cache =
-        kvloft::Cache::open(identity(), options().store(kvloft::Store::connect(directory + "?size=16MiB")));
+    const auto store = kvloft::Store::connect(directory + "?size=16MiB");
+    const auto cache = kvloft::Cache::open(identity(), options().store(store));
     cache.publish(prefilled(cache, "abc", 4), 0, "clean", 5);
     for (size_t block : {0, 1}) cache.publish(prefilled(cache, "abc", 4, lossy), block, "lossy", 5);
     auto sequence = cache.sequence(prompt("abc"));
@@ -126,6 +126,11 @@ void taint_is_inherited_through_the_store(const std::string &directory) {
     cache.publish(prefilled(cache, "abc", 4), 1, "clean", 5);
     CHECK(cache.match(sequence, accepting(clean)).n_tokens == 8 &&
           cache.match(sequence, accepting(best_effort)).n_tokens == 12);
+    // Stored clean state is preferred to tainted pages that go no further.
+    const ResidentCache paged(identity(), options().store(store), kvloft::ResidentOptions(4));
+    CHECK(place(paged, prefilled(paged, "ab", 4, lossy), {0, 1}).n_stored == 2);
+    CHECK(paged.acquire(paged.sequence(prompt("ab")), accepting(best_effort)).parts() == 2);
+    CHECK(paged.match(paged.sequence(prompt("abc")), accepting(best_effort)).resident_tokens == 8);
     sequence.trim(4);
     CHECK(!sequence.state().tainted && cache.evict(sequence.key(0)).objects == 2);
 }

@@ -59,7 +59,7 @@ impl Cache {
             address.space
         );
         let key = sequence.content.chain.media_key(media);
-        Ok(Label { group: None, ..self.label_of(sequence.tenant(), (key, Variant::Clean), None, address) })
+        Ok(Label::named(self.name(sequence.tenant(), key, address, Variant::Clean)))
     }
 
     /// Names the object by the sequence's state as it is now, whenever its bytes are put.

@@ -176,8 +176,12 @@ impl Lease {
         if !self.parts.is_empty() {
             progress.loading = self.loading.lock().take();
         }
-        self.adopted.lock().take().into_iter().for_each(Adopted::give_back);
+        self.give_back_adopted();
         Ok(())
+    }
+
+    pub(super) fn give_back_adopted(&self) {
+        self.adopted.lock().take().into_iter().for_each(Adopted::give_back);
     }
 
     pub fn parts(&self) -> usize {

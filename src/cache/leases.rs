@@ -113,9 +113,14 @@ impl Leases {
 
     /// Keeps a lease until it is removed, or has lain unused for `ttl`. `None` is the cache's own.
     pub fn insert(&self, lease: Lease, ttl: Option<Duration>) -> Result<u64> {
+        let lease = Arc::new(lease);
+        self.enter(lease.clone(), ttl).inspect_err(|_| lease.give_back_adopted())
+    }
+
+    fn enter(&self, lease: Arc<Lease>, ttl: Option<Duration>) -> Result<u64> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let (id, ttl) = (NEXT_ID.fetch_add(1, Relaxed), ttl.unwrap_or(self.ttl).min(MAX_TTL));
-        let (lease, deadline) = (Arc::new(lease), Instant::now() + ttl);
+        let deadline = Instant::now() + ttl;
         let mut table = self.shared.table.lock();
         ensure!(table.entries.len() < MAX_LEASES, Busy, "{MAX_LEASES} leases are live, which is the limit");
         if table.sweeper.is_none() {

@@ -243,8 +243,8 @@ impl Cache {
         BlockName { tenant, identity: self.identity(), key }.object(space, shard, self.kind(address), variant)
     }
 
-    /// A block's name, and its place among the others. All of a block's objects are evicted together, so that
-    /// no shard or space outlives the rest.
+    /// A block's name, and its place among the others. A block's pages are evicted together, in every shard and
+    /// space. So are its checkpoints, which can go alone, and must go first.
     fn label_of(
         &self,
         tenant: Tenant,
@@ -252,11 +252,21 @@ impl Cache {
         parent: Option<(Key, Variant)>,
         address: Address,
     ) -> Label {
-        let parent = parent.filter(|_| self.kind(address).is_paged());
-        let is_alone = self.options.shards == 1 && self.model.stateful().count() == 1;
+        let is_paged = self.kind(address).is_paged();
+        let mut spaces =
+            self.model.stateful().map(|(space, declared)| (space as u32, declared.kind.is_paged()));
+        let is_alone =
+            self.options.shards == 1 && spaces.clone().filter(|space| space.1 == is_paged).count() == 1;
+        let parent = match is_paged {
+            true => parent.map(|(parent, variant)| (parent, address, variant)),
+            false => {
+                spaces.find(|space| space.1).map(|(space, _)| (key, Address { space, ..address }, variant))
+            }
+        };
+        let block = BlockName { tenant, identity: self.identity(), key };
         Label {
-            parent: parent.map(|(parent, variant)| self.name(tenant, parent, address, variant)),
-            group: (!is_alone).then(|| BlockName { tenant, identity: self.identity(), key }.group(variant)),
+            parent: parent.map(|(key, address, variant)| self.name(tenant, key, address, variant)),
+            group: (!is_alone).then(|| block.group(self.kind(address), variant)),
             ..Label::named(self.name(tenant, key, address, variant))
         }
     }

@@ -115,11 +115,9 @@ impl Cache {
         progress.check_publish(&self.model, index, &blocks)?;
         let mut who = Publisher::new(&sequence.content, &progress.provenance, &mut progress.hold);
         let placed = resident.publish(&mut who, index, (first_block, pages), marks);
-        let Publisher { departed, has_slid, .. } = who;
+        let Publisher { departed, released, .. } = who;
         self.write_back(&departed, timeout);
-        if has_slid {
-            progress.note_slide(&self.model, first_block);
-        }
+        released.into_iter().for_each(|(space, block)| progress.note_release(&self.model, space, block));
         let placed = placed?;
         let end = placed.duplicates + placed.stored;
         progress.note_publish(&self.model, index, first_block..first_block + end);

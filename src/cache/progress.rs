@@ -294,12 +294,12 @@ impl Progress {
         }
     }
 
-    /// It has let go of the window pages that it needs no more from this block on.
-    pub fn note_slide(&mut self, model: &Model, block: usize) {
-        for (index, space) in self.spaces.iter_mut().enumerate() {
-            let start = model.first_needed(index, block * model.block_tokens) / model.block_tokens
-                * model.block_tokens;
-            space.valid.start = space.valid.start.max(start).min(space.valid.end);
+    /// It has let go of a window's page or of a checkpoint, so it cannot go back to where that is needed.
+    pub fn note_release(&mut self, model: &Model, index: usize, block: usize) {
+        let (space, end) = (&mut self.spaces[index], (block + 1) * model.block_tokens);
+        match model.spaces[index].kind.has_checkpoints() {
+            true => space.boundaries.retain(|&at| at != end),
+            false => space.valid.start = space.valid.start.max(end).min(space.valid.end),
         }
     }
 

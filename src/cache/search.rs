@@ -178,7 +178,43 @@ impl Cache {
 
     /// Advice only: it pins nothing, refreshes nothing and reads no payload.
     pub fn find(&self, sequence: &Sequence, query: Query, control: &Control) -> Result<Match> {
-        let (range, wanted) = (self.check_query(sequence, query)?, Wanted::new(sequence, query));
+        let range = self.check_query(sequence, query)?;
+        self.survey_match(sequence, self.clean_if_as_long(sequence, query, &range, control)?, range, control)
+    }
+
+    /// Each tier prefers its own clean state. This prefers the store's to tainted pages that go no further.
+    #[inline]
+    fn clean_if_as_long(
+        &self,
+        sequence: &Sequence,
+        query: Query,
+        range: &Range<usize>,
+        control: &Control,
+    ) -> Result<Query> {
+        let Some(resident) =
+            self.resident.as_ref().filter(|_| query.accept == Accept::BestEffort && self.store.is_some())
+        else {
+            return Ok(query);
+        };
+        let clean = Query { accept: Accept::Clean, ..query };
+        let own = |query| {
+            resident
+                .find(&sequence.content, range.end, &Wanted::new(sequence, query))
+                .map(|own| (own.resumable, own.paged))
+        };
+        let length =
+            |query| self.survey_match(sequence, query, range.clone(), control).map(|found| found.n_tokens);
+        Ok(if own(clean)? != own(query)? && length(clean)? >= length(query)? { clean } else { query })
+    }
+
+    fn survey_match(
+        &self,
+        sequence: &Sequence,
+        query: Query,
+        range: Range<usize>,
+        control: &Control,
+    ) -> Result<Match> {
+        let wanted = Wanted::new(sequence, query);
         if !self.model.is_cacheable() {
             return Ok(Match::of(0, Stop::NotCacheable));
         }
@@ -208,6 +244,7 @@ impl Cache {
         range: Range<usize>,
         control: &Control,
     ) -> Result<(Match, Lease)> {
+        let query = self.clean_if_as_long(sequence, query, &range, control)?;
         let (wanted, mut lease) = (Wanted::new(sequence, query), Lease::new(sequence));
         if !self.model.is_cacheable() {
             return Ok((Match::of(0, Stop::NotCacheable), lease));

@@ -211,11 +211,12 @@ impl<'a> Survey<'a> {
     fn paged_reach(&mut self, slowest: usize) -> Result<(usize, Option<usize>)> {
         let (mut end, mut short) = (self.most, None);
         for space in self.spaces(true) {
-            for block in self.first_block(space)..end {
-                if self.place(space, block, slowest)?.is_err() {
-                    (end, short) = (block, Some(space));
-                    break;
-                }
+            let mut block = self.first_block(space);
+            while block < end && self.place(space, block, slowest)?.is_ok() {
+                block += 1;
+            }
+            if block < end {
+                (end, short) = (block, Some(space));
             }
         }
         Ok((end, short))

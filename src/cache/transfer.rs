@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{Address, Cache, Contents, Lease, PartId, Published, Sequence, put};
+use super::{
+    Address, Cache, Contents, Lease, PartId, Published, Sequence, progress::Progress, put, resident::Hold,
+};
 use crate::{
     Result,
     error::{ensure, error},
@@ -101,8 +103,8 @@ pub(super) fn save_blocks<Access>(
 }
 
 impl Cache {
-    /// Gives a fork, which keeps the keys and the provenance as they are now, and the resident pages from
-    /// being evicted.
+    /// Gives a stand-in, which keeps the keys and those blocks' provenance as they are now, and the resident
+    /// pages from being evicted.
     pub(crate) fn prepare_save(&self, sequence: &Sequence, save: &Save, n_pages: usize) -> Result<Sequence> {
         self.check_address(save.address)?;
         let (space, blocks) =
@@ -110,9 +112,12 @@ impl Cache {
         self.store()?;
         let mut progress = sequence.progress.lock();
         progress.check_publish(&self.model, space as usize, &blocks)?;
-        progress.note_publish(&self.model, space as usize, blocks);
-        drop(progress);
-        sequence.fork()
+        progress.note_publish(&self.model, space as usize, blocks.clone());
+        let mut excerpt = Progress::new(&self.model);
+        excerpt.hold = progress.hold.as_ref().map(Hold::share).transpose()?;
+        excerpt.provenance =
+            progress.provenance.excerpt(blocks.start * self.block_tokens()..blocks.end * self.block_tokens());
+        Ok(Sequence { content: sequence.content.clone(), progress: Arc::new(excerpt.into()) })
     }
 
     /// Stores the pages' blocks that are missing, heads first.
@@ -124,12 +129,16 @@ impl Cache {
         control: &Control,
     ) -> Saved {
         let (Save { first_block, address, priority, after }, count) = (save, pages.numbers().len());
-        match self.prepare_save(sequence, &save, count).and_then(|fork| Ok((fork, self.store()?))) {
-            Ok((fork, store)) => {
+        match self.prepare_save(sequence, &save, count).and_then(|stand_in| Ok((stand_in, self.store()?))) {
+            Ok((stand_in, store)) => {
                 let blocks = first_block..first_block + count;
-                self.model.observer.saving(&fork.content, blocks.clone(), priority);
-                let labels =
-                    self.labels((&fork.content, &fork.progress.lock().provenance), blocks, address, priority);
+                self.model.observer.saving(&stand_in.content, blocks.clone(), priority);
+                let labels = self.labels(
+                    (&stand_in.content, &stand_in.progress.lock().provenance),
+                    blocks,
+                    address,
+                    priority,
+                );
                 save_blocks(store, &labels, pages, after, control)
             }
             Err(error) => Saved { prefix: Prefix { blocks: 0, result: Err(error) }, written: 0 },

@@ -78,6 +78,12 @@ impl Variant {
     }
 }
 
+impl SpaceKind {
+    fn as_str(self) -> &'static str {
+        if self.is_paged() { "block" } else { "checkpoint" }
+    }
+}
+
 /// What the names of all of a block's objects begin with.
 #[derive(Clone, Copy)]
 pub struct BlockName {
@@ -101,11 +107,11 @@ impl BlockName {
     }
 
     pub fn object(self, space: u32, shard: u32, kind: SpaceKind, variant: Variant) -> NameBuf {
-        self.and(&[space, shard], &[if kind.is_paged() { "block" } else { "checkpoint" }, variant.as_str()])
+        self.and(&[space, shard], &[kind.as_str(), variant.as_str()])
     }
 
-    pub fn group(self, variant: Variant) -> NameBuf {
-        self.and(&[], &[variant.as_str()])
+    pub fn group(self, kind: SpaceKind, variant: Variant) -> NameBuf {
+        self.and(&[], &[kind.as_str(), variant.as_str()])
     }
 }
 

@@ -125,6 +125,12 @@ impl Provenance {
         }
     }
 
+    /// One that gives the same origins for the lengths in a range, at the cost of the steps in it alone.
+    pub fn excerpt(&self, lengths: Range<usize>) -> Self {
+        let links = self.links_below(lengths.start).saturating_sub(1)..self.links_below(lengths.end);
+        Self { links: self.links[links].into(), ..*self }
+    }
+
     /// Later steps are chained again, since their state is now served behind the changed one.
     fn insert(&mut self, start: usize, step: Step) {
         let place = self.links_below(start + 1);

@@ -71,6 +71,14 @@
 #define KVLOFT_NIXL_DRAM 0
 #define KVLOFT_NIXL_VRAM 1
 #define KVLOFT_NIXL_FILE 4
+#define KVLOFT_ENCODING_LOSSLESS 0
+#define KVLOFT_ENCODING_Q8 1
+#define KVLOFT_ENCODING_Q4 2
+#define KVLOFT_EXPORT_SNAPSHOT 0
+#define KVLOFT_EXPORT_DEMOTE 1
+#define KVLOFT_ENVELOPE_BYTES 256
+#define KVLOFT_IMPORT_RESTORE 0
+#define KVLOFT_IMPORT_PROMOTE 1
 #define KVLOFT_OFFLOAD_NONE 0
 #define KVLOFT_OFFLOAD_WRITE_THROUGH 1
 #define KVLOFT_OFFLOAD_WRITE_BACK 2
@@ -98,6 +106,12 @@
 #define KVLOFT_OUTCOME_REPEATED 1
 #define KVLOFT_OUTCOME_GAP 2
 #define KVLOFT_WEIGHT_NONE -1.0
+#define KVLOFT_METRIC_COUNTER 0
+#define KVLOFT_METRIC_GAUGE 1
+#define KVLOFT_METRIC_HISTOGRAM 2
+#define KVLOFT_RECORDS_BASIC 0
+#define KVLOFT_RECORDS_FULL 1
+#define KVLOFT_RECORDS_MAX_TEXT 4096
 typedef struct kvloft_borrow kvloft_borrow;
 typedef struct kvloft_cache kvloft_cache;
 typedef struct kvloft_filter kvloft_filter;
@@ -444,6 +458,60 @@ typedef struct kvloft_copy_request {
   size_t n_pages;
   void *after_event;
 } kvloft_copy_request;
+typedef struct kvloft_export_request {
+  uint32_t struct_size;
+  uint32_t timeout_ms;
+  const struct kvloft_sequence *sequence;
+  uint32_t action;
+  uint32_t encoding;
+  uint32_t space;
+  uint32_t shard;
+  size_t first_token;
+  size_t end_token;
+  const struct kvloft_pool *pool;
+  const uint32_t *pages;
+  size_t n_pages;
+  const void *state;
+  size_t state_size;
+  uint64_t generation;
+  void *buffer;
+  size_t buffer_size;
+  void *after_event;
+} kvloft_export_request;
+typedef struct kvloft_export_info {
+  uint32_t struct_size;
+  uint32_t encoding;
+  uint64_t size;
+  uint64_t generation;
+  uint32_t space;
+  uint32_t shard;
+  size_t first_token;
+  size_t end_token;
+  uint64_t state_size;
+  size_t n_pages;
+  struct kvloft_digest provenance;
+  uint32_t tainted;
+  uint32_t kind;
+} kvloft_export_info;
+typedef struct kvloft_import_request {
+  uint32_t struct_size;
+  uint32_t timeout_ms;
+  const struct kvloft_sequence *sequence;
+  uint32_t action;
+  uint32_t flags;
+  uint32_t space;
+  uint32_t shard;
+  size_t first_token;
+  size_t end_token;
+  const struct kvloft_pool *pool;
+  const uint32_t *pages;
+  size_t n_pages;
+  void *state;
+  size_t state_size;
+  const void *buffer;
+  size_t buffer_size;
+  void *after_event;
+} kvloft_import_request;
 typedef struct kvloft_fetch_request {
   uint32_t struct_size;
   uint32_t timeout_ms;
@@ -579,6 +647,55 @@ typedef struct kvloft_choice {
   double cost;
   struct kvloft_overlap overlap;
 } kvloft_choice;
+typedef struct kvloft_label {
+  const char *name;
+  const char *value;
+} kvloft_label;
+typedef struct kvloft_bucket {
+  double bound_seconds;
+  uint64_t count;
+} kvloft_bucket;
+typedef struct kvloft_metric {
+  uint32_t struct_size;
+  uint32_t kind;
+  const char *name;
+  const char *help;
+  const struct kvloft_label *labels;
+  size_t n_labels;
+  uint64_t value;
+  double sum_seconds;
+  const struct kvloft_bucket *buckets;
+  size_t n_buckets;
+} kvloft_metric;
+typedef void (*kvloft_metric_fn)(void *user, const struct kvloft_metric *metric);
+typedef struct kvloft_records_options {
+  uint32_t struct_size;
+  uint32_t level;
+  const char *label;
+  uint64_t max_bytes;
+} kvloft_records_options;
+typedef struct kvloft_session {
+  uint32_t struct_size;
+  uint32_t pid;
+  uint64_t id;
+  uint64_t start_us;
+  const char *version;
+  const char *label;
+  const char *system;
+  const char *level;
+} kvloft_session;
+typedef int32_t (*kvloft_session_fn)(void *user, const struct kvloft_session *session);
+typedef struct kvloft_record {
+  uint32_t struct_size;
+  uint32_t reserved;
+  uint64_t session;
+  uint64_t sequence;
+  uint64_t time_ns;
+  const char *kind;
+  const uint8_t *body;
+  size_t body_size;
+} kvloft_record;
+typedef int32_t (*kvloft_record_fn)(void *user, const struct kvloft_record *record);
 #define KVLOFT_OK 0
 #define KVLOFT_ERROR_INVALID 1
 #define KVLOFT_ERROR_LIMIT 2
@@ -791,6 +908,18 @@ kvloft_status kvloft_layers_wait_stream(const struct kvloft_layers *layers,
                                         uint32_t *out_ready);
 kvloft_status kvloft_layers_free(struct kvloft_layers *layers);
 kvloft_status kvloft_pool_copy(const struct kvloft_copy_request *request, struct kvloft_op **out_op);
+kvloft_status kvloft_export_size(const struct kvloft_cache *cache,
+                                 const struct kvloft_export_request *request,
+                                 struct kvloft_export_info *out_info);
+kvloft_status kvloft_export(const struct kvloft_cache *cache,
+                            const struct kvloft_export_request *request,
+                            struct kvloft_op **out_op);
+kvloft_status kvloft_export_describe(const void *buffer,
+                                     size_t buffer_size,
+                                     struct kvloft_export_info *out_info);
+kvloft_status kvloft_import(const struct kvloft_cache *cache,
+                            const struct kvloft_import_request *request,
+                            struct kvloft_op **out_op);
 kvloft_status kvloft_cache_fetch(const struct kvloft_cache *cache,
                                  const struct kvloft_fetch_request *request,
                                  struct kvloft_publish_result *out_result,
@@ -885,6 +1014,23 @@ kvloft_status kvloft_select_worker(const struct kvloft_overlap *overlaps,
                                    size_t stride,
                                    const struct kvloft_selection *selection,
                                    struct kvloft_choice *out_choice);
+kvloft_status kvloft_metrics_read(kvloft_metric_fn each, void *user);
+kvloft_status kvloft_metrics_text(kvloft_bytes_fn sink, void *user);
+kvloft_status kvloft_records_start(const char *path, const struct kvloft_records_options *settings);
+kvloft_status kvloft_records_flush(uint32_t timeout_ms);
+kvloft_status kvloft_records_stop(uint32_t timeout_ms);
+kvloft_status kvloft_records_mark(const char *name, const char *detail, uint64_t duration_ns);
+kvloft_status kvloft_records_sessions(const char *path,
+                                      kvloft_session_fn each,
+                                      void *user,
+                                      uint64_t *out_skipped);
+kvloft_status kvloft_records_read(const char *path,
+                                  const char *kind,
+                                  uint64_t session,
+                                  kvloft_record_fn each,
+                                  void *user,
+                                  uint64_t *out_skipped);
+kvloft_status kvloft_records_prune(const char *path, uint64_t keep, uint64_t *out_pruned);
 #ifdef __cplusplus
 }  // extern "C"
 #endif  // __cplusplus

@@ -149,6 +149,10 @@ impl Engine {
         let refused = &offered[placed.duplicates + placed.stored..];
         self.free(space, &placed.freed);
         self.free(space, refused);
+        // The budget may be full of pages that wait to be written through.
+        if let Some(store) = self.cache.store().ok().filter(|_| !refused.is_empty()) {
+            store.flush(&crate::control()).unwrap();
+        }
         refused.is_empty()
     }
 

@@ -7,7 +7,7 @@ use super::{
 use crate::{
     Result,
     cache::observe::Leaving,
-    key::{BlockName, Key, Selector, Tenant, Variant},
+    key::{BlockName, Key, Selector, SpaceKind, Tenant, Variant},
     op::Control,
     store::Purgeable,
 };
@@ -219,7 +219,9 @@ impl Purgeable for Resident {
         let is_meant = |tenant| {
             let name =
                 |fill| BlockName { tenant, identity: (&self.model.identity).into(), key: Key([fill; 16]) };
-            [0, 0xff].into_iter().all(|fill| matches(name(fill).group(Variant::Clean).as_name().as_bytes()))
+            [0, 0xff]
+                .into_iter()
+                .all(|fill| matches(name(fill).group(SpaceKind::Paged, Variant::Clean).as_name().as_bytes()))
         };
         self.with(|tree| {
             let mut roots = match selector.tenant {

@@ -53,18 +53,19 @@ impl Hold {
         self.claims.extend(claims.into_iter().inspect(|&claim| tree.pin_slot(claim, is_lease)));
     }
 
-    /// Lets go of some of the other spaces' pages, and says whether there were any.
-    fn release(&mut self, tree: &mut Tree, goes: impl Fn(&Tree, Claim) -> bool) -> bool {
-        let (before, is_lease) = (self.claims.len(), self.is_lease);
+    /// Lets go of some of the other spaces' pages.
+    fn release(&mut self, tree: &mut Tree, mut goes: impl FnMut(&Tree, Claim) -> bool) {
+        let is_lease = self.is_lease;
         self.claims.retain(|&claim| goes(tree, claim).then(|| tree.unpin_slot(claim, is_lease)).is_none());
-        self.claims.len() < before
     }
 
-    /// Lets go of the window pages and checkpoints that a sequence has left behind at this block.
-    pub(super) fn slide(&mut self, tree: &mut Tree, block: usize) -> bool {
+    /// Lets go of the window pages and checkpoints that a sequence has left behind at this block, and lists
+    /// their spaces and blocks.
+    pub(super) fn slide(&mut self, tree: &mut Tree, position: usize, released: &mut Vec<(usize, usize)>) {
         self.release(tree, |tree, claim| {
-            claim.block as usize + tree.slots[claim.index as usize].lookback() < block
-        })
+            let (slots, block) = (&tree.slots[claim.index as usize], claim.block as usize);
+            (block + slots.lookback() < position).then(|| released.push((slots.space, block))).is_some()
+        });
     }
 
     /// Another pin on the same pages, which is no lease.

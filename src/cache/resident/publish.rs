@@ -34,15 +34,15 @@ pub struct Publisher<'a> {
     pub provenance: &'a Provenance,
     /// It grows over all that is not refused.
     pub held: &'a mut Option<Hold>,
-    /// Set if the hold let go of window pages or checkpoints that lie behind the publish.
-    pub has_slid: bool,
+    /// Gets the space and block of each window page or checkpoint that the hold has let go of.
+    pub released: Vec<(usize, usize)>,
     /// Gets what must be written back.
     pub departed: Vec<Departed>,
 }
 
 impl<'a> Publisher<'a> {
     pub fn new(content: &'a Content, provenance: &'a Provenance, held: &'a mut Option<Hold>) -> Self {
-        Self { content, provenance, held, has_slid: false, departed: Vec::new() }
+        Self { content, provenance, held, released: Vec::new(), departed: Vec::new() }
     }
 }
 
@@ -150,7 +150,7 @@ impl Resident {
         marks: Marks,
         position: usize,
     ) -> Result<Placed> {
-        let Publisher { content, provenance, held, has_slid, departed } = who;
+        let Publisher { content, provenance, held, released, departed } = who;
         let (mut placed, end) = (Placed::default(), first + pages.len());
         let digests = &content.chain.digests(end)[..end];
         let known = held.as_ref().map_or(0, |held| held.blocks);
@@ -174,7 +174,9 @@ impl Resident {
             tree.pin(tail);
             tree.tick(end.saturating_sub(known));
             tree.reuse(tail, found.saturating_sub(known));
-            *has_slid |= tree.is_hybrid() && held.as_mut().is_some_and(|held| held.slide(tree, position));
+            if let Some(held) = held.as_mut().filter(|_| tree.is_hybrid()) {
+                held.slide(tree, position, released);
+            }
             for (page, resident) in
                 pages.iter_mut().zip(resident).filter(|(page, resident)| **page != *resident)
             {
