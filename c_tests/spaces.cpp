@@ -119,7 +119,7 @@ void an_entry_is_evicted_whole() {
 }
 
 void a_store_evicts_checkpoints_before_their_blocks(const std::string &directory) {
-    const auto store = kvloft::Store::connect(directory + "?size=1MiB");
+    const auto store = kvloft::Store::connect(directory + "?size=1MiB&objects=100");
     const auto cache = kvloft::Cache::open(identity(), hybrid().store(store));
     const std::vector<char> bytes(20 * KIB, 1);
     const std::string letters = "abcdefghijklmnopqrstuvwxyz";

@@ -74,7 +74,7 @@ fn a_lossy_step_of_no_tokens_taints_what_follows() {
 }
 
 #[test]
-fn a_clean_stored_checkpoint_does_not_clean_the_resident_block_that_it_joins() {
+fn a_clean_stored_checkpoint_is_not_joined_to_a_tainted_resident_block() {
     let engine = Engine::new(&[Recurrent], Offload::WriteThrough);
     drop(computed(&engine, false, &[1]));
     engine.cache.store().unwrap().flush(&control()).unwrap();
@@ -85,7 +85,7 @@ fn a_clean_stored_checkpoint_does_not_clean_the_resident_block_that_it_joins() {
     let lease = lease(&engine, &sequence, Accept::BestEffort);
     assert_eq!(lease.parts(), 1);
     lease.lend_to(&sequence).unwrap();
-    assert!(is_tainted(&sequence), "it holds the tainted block, and will publish behind it");
+    assert!(!is_tainted(&sequence) && sequence.pages(0).unwrap().is_empty());
 }
 
 #[test]
