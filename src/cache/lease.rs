@@ -97,6 +97,7 @@ impl Cache {
 }
 
 impl Lease {
+    #[inline(always)]
     pub(super) fn new(sequence: &Sequence) -> Self {
         let (n_tokens, provenance, resident, parts, charge, loading, adopted) = Default::default();
         Self {
@@ -111,6 +112,7 @@ impl Lease {
         }
     }
 
+    #[inline(always)]
     pub(super) fn fill(
         &mut self,
         n_tokens: usize,

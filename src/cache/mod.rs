@@ -124,6 +124,7 @@ pub struct Cache {
     loads: Arc<Turns<PartId>>,
     /// Runs submitted work where there is no store to do so.
     queue: Queue,
+    untimed: Control,
     /// Shares out copies where there is no store to do so.
     copier: Copier,
 }
@@ -153,8 +154,18 @@ impl Cache {
         let room = room.or_else(|| store.as_ref()?.first_capacity()).unwrap_or(PULLED_BYTES);
         let budget = Budget::new(options.max_leased_bytes, room);
         let copier = Copier::new(if store.is_some() { 1 } else { StoreOptions::default().copy_threads });
-        let cache =
-            Self { leases, store, resident, model, options, budget, loads: Turns::new(), queue, copier };
+        let cache = Self {
+            leases,
+            store,
+            resident,
+            model,
+            options,
+            budget,
+            loads: Turns::new(),
+            untimed: Control::new(Duration::MAX),
+            queue,
+            copier,
+        };
         cache.describe(identity);
         Ok(cache)
     }
@@ -175,6 +186,11 @@ impl Cache {
     pub fn control(&self, timeout: Option<Duration>) -> Control {
         let own = || Control::new(timeout.unwrap_or(StoreOptions::TIMEOUT));
         self.store.as_ref().map_or_else(own, |store| store.control(timeout))
+    }
+
+    /// With no store a search waits for nothing, so it need not read the clock.
+    pub(crate) fn untimed(&self) -> Option<&Control> {
+        self.store.is_none().then_some(&self.untimed)
     }
 
     pub fn identity(&self) -> IdentityDigest {

@@ -93,6 +93,7 @@ impl Cache {
     /// Makes pages of a space resident: `pages[i]` holds block `first_block + i`, or the checkpoint at its end,
     /// and nothing may write to it any more. A duplicate's number is replaced by the resident page's. The
     /// sequence then holds all that was not refused. `timeout` bounds the write-back of what is displaced.
+    #[inline(always)]
     pub fn publish_pages(
         &self,
         sequence: &Sequence,
@@ -133,6 +134,7 @@ impl Cache {
     }
 
     /// Frees pages of one space, lowest rank first. `timeout` bounds the write-back.
+    #[inline(always)]
     pub fn evict_pages(&self, request: &Evict, timeout: Option<Duration>) -> Result<Evicted> {
         let _offloading = self.offloading(timeout)?;
         let (evicted, departed) = self.resident()?.evict(request)?;

@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use super::{
     Address, Cache, Lease, Sequence,
-    resident::Lengths,
+    resident::{Leased, Lengths},
     survey::{Found, Start, StoredPart, Survey, stop_at},
 };
 use crate::{
@@ -144,6 +144,7 @@ impl Cache {
         Lengths { resumable: if is_all_paged { blocks } else { 0 }, paged: blocks, is_next_tainted: false }
     }
 
+    #[inline(always)]
     fn in_tokens(&self, own: Lengths, stored: Option<Found>, most: usize) -> Match {
         let stop = if own.resumable < own.paged && self.model.is_hybrid() {
             Stop::NoCheckpoint
@@ -166,6 +167,7 @@ impl Cache {
         }
     }
 
+    #[inline(always)]
     fn survey<'a>(
         &'a self,
         (sequence, wanted, control): (&'a Sequence, &'a Wanted, &'a Control),
@@ -250,11 +252,33 @@ impl Cache {
             return Ok((Match::of(0, Stop::NotCacheable), lease));
         }
         let (resident, has_store) = (self.resident.as_ref(), self.store.is_some());
+        if let Some(resident) = resident.filter(|_| !has_store && wanted.exact.is_none()) {
+            let Leased { lengths, hold, mut provenance, .. } =
+                resident.lease(&sequence.content, (range.end, &wanted), &self.budget, false)?;
+            let found = self.in_tokens(lengths, None, range.end);
+            provenance.seed(found.n_tokens);
+            sequence.note_acquire(&found, &provenance);
+            lease.fill(found.n_tokens, provenance, Some(hold), Vec::new());
+            return Ok((found, lease));
+        }
+        self.pin_with_store(sequence, (&wanted, range), lease, control)
+    }
+
+    /// It also serves an exact request where there is no store.
+    #[inline(never)]
+    fn pin_with_store(
+        &self,
+        sequence: &Sequence,
+        (wanted, range): (&Wanted, Range<usize>),
+        mut lease: Lease,
+        control: &Control,
+    ) -> Result<(Match, Lease)> {
+        let (resident, has_store) = (self.resident.as_ref(), self.store.is_some());
         let leased =
-            resident.map(|it| it.lease(&sequence.content, (range.end, &wanted), &self.budget, has_store));
+            resident.map(|it| it.lease(&sequence.content, (range.end, wanted), &self.budget, has_store));
         let mut leased = leased.transpose()?;
         let own = leased.as_ref().map_or_else(|| self.known(range.start), |leased| leased.lengths);
-        let stored = self.survey((sequence, &wanted, control), own, range.end).map(|mut survey| survey.pin());
+        let stored = self.survey((sequence, wanted, control), own, range.end).map(|mut survey| survey.pin());
         let (stored, parts) = stored.transpose()?.unzip();
         let (found, parts) = (self.in_tokens(own, stored, range.end), parts.unwrap_or_default());
         if let (Some(resident), Some(leased)) = (resident, leased.as_mut().filter(|_| !parts.is_empty())) {
@@ -262,8 +286,9 @@ impl Cache {
         }
         self.charge(&mut lease, &parts, leased.as_ref().map_or(0, |leased| leased.new_bytes))?;
         let (hold, inherited) = leased.map(|leased| (leased.hold, leased.provenance)).unzip();
-        let mut provenance = match wanted.exact {
-            Some(Exact { mut plan, .. }) => {
+        let mut provenance = match &wanted.exact {
+            Some(exact) => {
+                let mut plan = exact.plan.clone();
                 plan.trim(found.n_tokens);
                 plan
             }
@@ -280,9 +305,7 @@ impl Cache {
                 provenance.taint(seen);
             }
         }
-        if self.model.is_hybrid() || provenance.tainted_from().is_some() {
-            sequence.progress.lock().note_acquire(&found, &provenance);
-        }
+        sequence.note_acquire(&found, &provenance);
         lease.fill(found.n_tokens, provenance, hold, parts);
         Ok((found, lease))
     }

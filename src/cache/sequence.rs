@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Model, SpaceStatus, Step, progress::Progress, resident::PageList};
+use super::{Match, Model, SpaceStatus, Step, progress::Progress, resident::PageList};
 use crate::{
     Result,
     error::ensure,
@@ -74,6 +74,13 @@ impl Sequence {
     /// The same sequence, for work that outlives a call. It keeps the tokens as they are now.
     pub(crate) fn alias(&self) -> Self {
         Self { content: self.content.clone(), progress: self.progress.clone() }
+    }
+
+    #[inline]
+    pub(super) fn note_acquire(&self, found: &Match, provenance: &Provenance) {
+        if self.content.model.is_hybrid() || provenance.tainted_from().is_some() {
+            self.progress.lock().note_acquire(found, provenance);
+        }
     }
 
     pub(super) fn provenance_at(&self, n_tokens: usize) -> Provenance {

@@ -162,7 +162,10 @@ unsafe fn search(
             match_result(cache, &found, lease, ttl).map(|result| reply.write(result))
         };
         if out_op.is_null() {
-            return work(cache, sequence, &cache.control(timeout(given.timeout_ms)));
+            return match cache.untimed() {
+                Some(control) => work(cache, sequence, control),
+                None => work(cache, sequence, &cache.control(timeout(given.timeout_ms))),
+            };
         }
         cache.check_query(sequence, query)?;
         let (sequence, timeout_ms) = (sequence.alias(), given.timeout_ms);

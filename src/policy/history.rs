@@ -34,8 +34,13 @@ impl History<'_> {
         buckets.get(((u128::from(key) * buckets.len() as u128) >> 64) as usize)
     }
 
-    /// Takes the place of the key in its bucket that ranks lowest.
     #[inline]
+    pub fn place_of(&self, key: u64) -> *const AtomicU64 {
+        self.bucket(key).map_or(std::ptr::null(), |bucket| bucket.as_ptr())
+    }
+
+    /// Takes the place of the key in its bucket that ranks lowest.
+    #[inline(always)]
     pub fn insert(&self, key: u64, usage: Usage, now: u64, tuner: &Tuner) {
         let Some(bucket) = self.bucket(key) else { return };
         // The way rides in the low bits, so that choosing takes no branch.
@@ -50,9 +55,12 @@ impl History<'_> {
     }
 
     /// Forgets a key, and gives its usage when it was evicted.
-    #[inline]
+    #[inline(always)]
     pub fn take(&self, key: u64, now: u64) -> Option<Usage> {
-        let slot = self.bucket(key)?.iter().find(|slot| slot.load(Relaxed) >> MARK_SHIFT == mark(key))?;
+        let bucket = self.bucket(key)?;
+        // One branch for all the ways.
+        let is_its = |way: usize| usize::from(bucket[way].load(Relaxed) >> MARK_SHIFT == mark(key)) << way;
+        let slot = bucket.get((0..WAYS).map(is_its).sum::<usize>().trailing_zeros() as usize)?;
         let word = slot.load(Relaxed);
         slot.store(0, Relaxed);
         Some(Usage { last_use: now.saturating_sub(age(word, now)), level: level(word) as u8, priority: 0 })

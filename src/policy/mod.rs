@@ -120,7 +120,7 @@ pub struct Ranker<'a> {
 impl Ranker<'_> {
     /// The level of an entry that is being stored. `key` is a well-mixed hash of its name, and `is_tail`
     /// says that it is known to be the last of its sequence for now.
-    #[inline]
+    #[inline(always)]
     pub fn admit(self, key: u64, is_tail: bool, now: u64) -> u8 {
         if self.policy == Policy::Lru {
             return NEW;
@@ -132,6 +132,12 @@ impl Ranker<'_> {
         let level = if is_tail { NEW_TAIL } else { NEW };
         self.tuner.count_use(level.into(), now);
         level
+    }
+
+    /// What `admit` and `evict` will read for this key, for a caller to prefetch.
+    #[inline]
+    pub fn history_of(self, key: u64) -> *const AtomicU64 {
+        History(self.history).place_of(key)
     }
 
     /// The level of an entry after a request used it. Call it once for each request, with the usage from
@@ -159,6 +165,17 @@ impl Ranker<'_> {
         }
         History(self.history).insert(key, usage, now, self.tuner);
         self.tuner.count_eviction(usage, now, entries)
+    }
+
+    /// As `evict` for each key, for entries that were used alike and go at once.
+    #[inline(always)]
+    pub fn evict_alike(self, mut keys: impl Iterator<Item = u64>, usage: Usage, now: u64, entries: usize) {
+        if let Some(first) = keys.next().filter(|_| self.policy != Policy::Lru) {
+            self.evict(first, usage, now, entries);
+            let others =
+                keys.inspect(|&key| History(self.history).insert(key, usage, now, self.tuner)).count();
+            self.tuner.count_more_evictions(usage, now, others as i32);
+        }
     }
 
     /// The lowest rank goes first, and priority comes before all else. A use never lowers a rank, but

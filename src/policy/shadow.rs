@@ -102,8 +102,8 @@ impl Shadow {
     }
 
     #[inline]
-    pub fn count_eviction(&self, last_use: u64) {
-        add(&self.epoch_at(last_use).evicted, 1);
+    pub fn count_evictions(&self, last_use: u64, count: i32) {
+        add(&self.epoch_at(last_use).evicted, count);
     }
 
     #[inline]
@@ -217,7 +217,7 @@ mod tests {
                 lru.pop_first();
             }
             if held.len() > ROOM {
-                shadow.count_eviction(held.pop_first().unwrap().2);
+                shadow.count_evictions(held.pop_first().unwrap().2, 1);
             }
             if now % 10_000 == 0 {
                 let missing = shadow.review(held.iter().map(|rank| rank.2).min().unwrap(), now);

@@ -108,7 +108,7 @@ impl Tuner {
         self.shadow.advance(now);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn count_use(&self, level: usize, now: u64) {
         self.shadow.count_use(now);
         self.guard.count_use();
@@ -142,8 +142,17 @@ impl Tuner {
         self.evictions.store(self.evictions.load(Relaxed).wrapping_add(1), Relaxed);
         // Entries that go at one time were chosen together, and only the first surely by the present bonuses.
         let has_fallen = self.last_eviction.load(Relaxed) != now && self.start_batch(usage, now, entries);
-        self.shadow.count_eviction(usage.last_use);
+        self.shadow.count_evictions(usage.last_use, 1);
         has_fallen
+    }
+
+    /// Further entries like the one that was counted last.
+    #[inline]
+    pub(super) fn count_more_evictions(&self, usage: Usage, now: u64, count: i32) {
+        let age = usage.age(now).wrapping_sub(self.bonus(usage.level())) as i64;
+        add(&self.eviction_ages, age.wrapping_mul(count.into()));
+        self.evictions.store(self.evictions.load(Relaxed).wrapping_add(count as u64), Relaxed);
+        self.shadow.count_evictions(usage.last_use, count);
     }
 
     fn start_batch(&self, first: Usage, now: u64, entries: usize) -> bool {

@@ -100,6 +100,7 @@ impl Resident {
         Ok(Order { space, index, choice, room: choice.most.min(request.max_pages) })
     }
 
+    #[inline(always)]
     fn evicted(&self, order: &Order, blocks: usize, is_met: bool, pages: PageList) -> Evicted {
         let outcome = if is_met { EvictOutcome::Done } else { EvictOutcome::Short };
         Evicted { outcome, blocks, bytes: blocks as u64 * self.options.pages[order.space].page_bytes, pages }
@@ -134,6 +135,7 @@ impl Resident {
         }
     }
 
+    #[inline(always)]
     pub fn evict(&self, request: &Evict) -> Result<(Evicted, Vec<Departed>)> {
         let (order, mut pages, mut departed) = (self.order(request)?, PageList::new(), Vec::new());
         let Order { index, choice, room, .. } = order;

@@ -92,6 +92,7 @@ impl Hold {
     }
 
     /// For each block, the page that it holds in a space, or `NO_PAGE`.
+    #[inline(always)]
     pub fn pages(&self, space: usize) -> Result<PageList> {
         let (index, mut pages) = (self.resident.slots_of(space)?, PageList::from_elem(NO_PAGE, self.blocks));
         self.resident.with(|tree| {

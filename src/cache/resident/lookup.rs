@@ -90,6 +90,7 @@ impl Resident {
     }
 
     /// Pins all that can be resumed among the first `most` blocks, or nothing if that passes the budget.
+    #[inline(always)]
     pub fn lease(
         self: &Arc<Self>,
         content: &Content,

@@ -24,7 +24,7 @@ use classes::PURGED;
 pub use evict::{Commit, Evict, EvictOutcome, Evicted};
 pub(super) use hold::Hold;
 use journal::Journal;
-pub(super) use lookup::Lengths;
+pub(super) use lookup::{Leased, Lengths};
 pub use options::{Offload, PageSet, ResidentOptions};
 use owned::Owned;
 pub(super) use plan::Departed;
@@ -124,7 +124,7 @@ impl Resident {
         Ok(Self { tree, options, model, spine, capacity, leasable_bytes, offloading })
     }
 
-    #[inline]
+    #[inline(always)]
     fn with<T>(&self, body: impl FnOnce(&mut Tree) -> Result<T>) -> Result<T> {
         let mut tree = self.tree.lock();
         ensure!(!tree.is_torn, Internal, "an earlier fault left the resident cache unusable");

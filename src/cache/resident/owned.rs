@@ -26,6 +26,7 @@ impl Owned {
         Ok(Self { bits, n_pages, loose: Vec::new(), adopted: 0 })
     }
 
+    #[inline]
     pub fn check_free(&self, page: u32) -> Result<()> {
         if page >= self.n_pages {
             let n_pages = self.n_pages;

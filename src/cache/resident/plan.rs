@@ -13,7 +13,10 @@ use super::{
     classes::{Class, ClassId, PURGED},
     tree::{Id, Node, Tree, halves},
 };
-use crate::key::{Key, Origin, Tenant};
+use crate::{
+    key::{Key, Origin, Tenant},
+    policy::Usage,
+};
 
 /// The lowest goes first: a rank, a block, and whether it is listed in its class.
 type Candidate = (u64, Id, bool);
@@ -56,9 +59,18 @@ impl Choice {
 
 impl Tree {
     #[inline]
+    fn rank_of(&self, class: ClassId, level: u8, last_use: u64) -> u64 {
+        let priority = self.classes.0[usize::from(class)].marks.priority;
+        if class == PURGED {
+            0
+        } else {
+            self.learning.ranker().rank(Usage { last_use, level, priority }).max(1)
+        }
+    }
+
+    #[inline]
     pub fn rank(&self, node: &Node) -> u64 {
-        let priority = self.classes.0[usize::from(node.class)].marks.priority;
-        if node.class == PURGED { 0 } else { self.learning.ranker().rank(node.usage(priority)).max(1) }
+        self.rank_of(node.class, node.level, node.last_use)
     }
 
     pub fn is_admitted(&self, choice: &Choice, id: Id) -> bool {
@@ -79,16 +91,20 @@ impl Tree {
         let is_taken = move |&(id, class): &(ClassId, &Class)| {
             class.blocks > 0 && if id == PURGED { with_purged } else { choice.admits(class) }
         };
-        let lists = (0..).zip(&self.classes.0).filter(is_taken).flat_map(|(_, class)| &class.tails);
-        lists.filter_map(|tails| tails.first()).map(|&(_, id)| Reverse((self.rank(self.node(id)), id, true)))
+        // The lists say all that a rank needs, so no node is read for one that is not taken.
+        (0..).zip(&self.classes.0).filter(is_taken).flat_map(move |(class, lists)| {
+            (0..).zip(&lists.tails).filter_map(move |(level, tails)| {
+                tails.first().map(|&(last_use, id)| Reverse((self.rank_of(class, level, last_use), id, true)))
+            })
+        })
     }
 
     /// The one after a listed tail.
     pub fn next_tail(&self, id: Id) -> Option<Reverse<Candidate>> {
         let Node { class, level, last_use, .. } = *self.node(id);
         let tails = &self.classes.0[usize::from(class)].tails[usize::from(level)];
-        let &(_, next) = tails.range((Excluded((last_use, id)), Unbounded)).next()?;
-        Some(Reverse((self.rank(self.node(next)), next, true)))
+        let &(last_use, next) = tails.range((Excluded((last_use, id)), Unbounded)).next()?;
+        Some(Reverse((self.rank_of(class, level, last_use), next, true)))
     }
 
     /// Plans to evict the lowest ranks, and says how many. `is_busy` is asked about pages.
@@ -103,9 +119,6 @@ impl Tree {
             if class != PURGED && (victims.len() >= choice.target || spare == 0) {
                 break;
             }
-            if is_listed {
-                candidates.extend(self.next_tail(id));
-            }
             let room = if class == PURGED {
                 choice.most
             } else {
@@ -119,7 +132,8 @@ impl Tree {
                     break None;
                 }
                 victims.push(victim);
-                self.prefetch_bucket(key);
+                self.prefetch_beyond(victim.0, parent);
+                self.prefetch_places(key);
                 let node = self.node_mut(parent);
                 node.children -= 1;
                 if !node.is_evictable() {
@@ -132,6 +146,12 @@ impl Tree {
                 }
                 victim = (parent, false);
             };
+            if class != PURGED && victims.len() >= choice.target {
+                break;
+            }
+            if is_listed && let Some(next) = self.next_tail(id) {
+                candidates.push(next);
+            }
             spare -= if class == PURGED { 0 } else { victims.len() - before };
             if let Some((id, node)) = exposed.map(|id| (id, self.node(id)))
                 && (node.class == class || choice.admits(&self.classes.0[usize::from(node.class)]))
@@ -199,6 +219,7 @@ impl Tree {
     }
 
     /// Routers know nothing of variants, so a key is removed with the last of them.
+    #[inline(always)]
     fn announce_removal(&mut self, key: Key) {
         if self.journal.is_some() && (!self.has_variants || self.find(key).is_none()) {
             self.journal.iter_mut().for_each(|journal| journal.removed(key));
@@ -210,9 +231,22 @@ impl Tree {
         let mut victims = std::mem::take(&mut self.plan.victims);
         let (first, mut bereft) = (freed.len(), SmallVec::<[Id; 16]>::new());
         // A loop of its own has no branch to mispredict, so its cache misses overlap.
-        let (ranker, nodes) = (self.learning.ranker(), victims.iter().map(|&(id, _)| self.node(id)));
-        for node in nodes.filter(|node| for_room && node.class != PURGED) {
-            ranker.evict(halves(node.key)[1], node.usage(0), self.now, self.blocks);
+        let use_of =
+            |&(id, _): &(Id, bool)| (self.node(id).class, self.node(id).level, self.node(id).last_use);
+        for run in victims.chunk_by(|one, next| use_of(one) == use_of(next)).filter(|_| for_room) {
+            let keys = run
+                .iter()
+                .map(|&(id, _)| self.node(id).key)
+                .inspect(|&key| self.prefetch_first_in_bucket(key));
+            let first = self.node(run[0].0);
+            if first.class != PURGED {
+                self.learning.ranker().evict_alike(
+                    keys.map(|key| halves(key)[1]),
+                    first.usage(0),
+                    self.now,
+                    self.blocks,
+                );
+            }
         }
         self.blocks -= victims.len();
         freed.resize(first + victims.len(), 0);

@@ -106,6 +106,7 @@ impl Tree {
 impl Resident {
     /// `pages[i]` holds block `first + i` of a space, which must be whole, and is replaced by the resident
     /// page if it is a duplicate.
+    #[inline(always)]
     pub fn publish(
         self: &Arc<Self>,
         who: &mut Publisher<'_>,
@@ -142,7 +143,7 @@ impl Resident {
     }
 
     /// The sequence has come at least as far as the block `position`.
-    #[inline]
+    #[inline(always)]
     fn publish_blocks(
         self: &Arc<Self>,
         who: &mut Publisher<'_>,
@@ -155,7 +156,7 @@ impl Resident {
         let digests = &content.chain.digests(end)[..end];
         let known = held.as_ref().map_or(0, |held| held.blocks);
         self.with(|tree| {
-            digests[first..].iter().take(PREFETCHED).for_each(|digest| tree.prefetch_bucket(digest.into()));
+            digests[first..].iter().take(PREFETCHED).for_each(|digest| tree.prefetch_places(digest.into()));
             let (found, tail) = tree.follow(digests, content.tenant, Hold::found(held.as_ref()), provenance);
             if found < first || held.as_ref().is_some_and(|held| held.is_purged(tree)) {
                 placed.duplicates = tree.check_refusable(held.as_ref(), first, pages)?;

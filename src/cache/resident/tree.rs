@@ -202,8 +202,26 @@ impl Tree {
         ((u128::from(hash) * self.buckets.len() as u128) >> 64) as usize
     }
 
-    pub fn prefetch_bucket(&self, key: Key) {
+    /// For a key that is about to be added or removed.
+    #[inline(always)]
+    pub fn prefetch_places(&self, key: Key) {
         prefetch(self.buckets.as_ptr().wrapping_add(self.bucket(key)));
+        prefetch(self.learning.ranker().history_of(halves(key)[1]));
+    }
+
+    /// An old block lies at the end of its bucket, so hiding it reads the newer ones.
+    #[inline(always)]
+    pub fn prefetch_first_in_bucket(&self, key: Key) {
+        prefetch(self.nodes.as_ptr().wrapping_add(self.buckets[self.bucket(key)] as usize));
+    }
+
+    /// A chain mostly takes a run of nodes that another has left, so its next ones can be guessed.
+    #[inline(always)]
+    pub fn prefetch_beyond(&self, id: Id, parent: Id) {
+        let step = if parent > id { 1 } else { -1 };
+        for ahead in [1, 2, 4] {
+            prefetch(self.nodes.as_ptr().wrapping_offset(parent as isize + ahead * step));
+        }
     }
 
     fn bucket_from(&self, first: Id) -> impl Iterator<Item = Id> {
