@@ -4,6 +4,7 @@ usage: conda_install.py PREFIX CACHE_DIR SPEC...
 """
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -22,3 +23,5 @@ async def make_environment(prefix: Path, cache: Path, specs: list[str]) -> None:
 
 if __name__ == "__main__":
     asyncio.run(make_environment(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:]))
+    # rattler's threads can abort an interpreter that is shutting down.
+    os._exit(0)

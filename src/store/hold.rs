@@ -189,8 +189,13 @@ impl Stack {
             let mut round: Refs<'_, '_> = round.iter_mut().map(|item| &mut **item).collect();
             round.retain(|item| {
                 let faster = home.filter(|&(level, _)| level < source);
-                let pinned =
-                    faster.and_then(|(level, local)| Some(Held::Local { level, pinned: local.pin(item)? }));
+                // A miss there must not wipe what the server has said of the item.
+                let mut found = Item::new(item.name);
+                let pinned = faster
+                    .and_then(|(level, local)| Some(Held::Local { level, pinned: local.pin(&mut found)? }));
+                if pinned.is_some() {
+                    (item.size, item.metadata) = (found.size, found.metadata);
+                }
                 let held = pinned.or_else(|| self.pulls.copy_of(item).map(Held::Private));
                 item.outcome = if held.is_some() { Outcome::Done } else { Outcome::Failed };
                 held.map(|held| keep(item, held)).is_none()

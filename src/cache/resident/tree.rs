@@ -26,7 +26,7 @@ pub type Id = u32;
 /// No node has this number, so a table of zeros is empty.
 pub const NONE: Id = 0;
 /// Enough that most keys have a bucket to themselves.
-const BUCKETS_PER_BLOCK: usize = 3;
+const BUCKETS_PER_BLOCK: usize = 4;
 
 pub const IS_TAINTED: u8 = 1;
 /// The tree's `steps` has a digest for it.
