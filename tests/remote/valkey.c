@@ -247,6 +247,7 @@ static void requests_for_one_object_share_a_pull(kvloft_store *server_only) {
         for (size_t at = 0; at < COUNT(threads); at++) OK(kvloft_borrow_release(borrows[at]));
     }
     OK(kvloft_store_close(stores[1], 0));
+    CHECK(purge_prefix(server_only, "shared") == 1);
 }
 
 int main(void) {
