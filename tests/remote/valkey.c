@@ -258,8 +258,8 @@ int main(void) {
     passwords_databases_and_expiry();
     kvloft_store *store = connect_to_argument(URL);
     tampering_is_found(store);
-    requests_for_one_object_share_a_pull(store);
     a_full_server_has_no_room(store);
+    requests_for_one_object_share_a_pull(store);
     a_dropped_connection_is_made_again(store);
     a_pull_into_a_slower_tier_does_not_undo_a_purge(store);
     a_put_that_timed_out_does_not_undo_a_purge();
