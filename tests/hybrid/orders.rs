@@ -85,7 +85,8 @@ fn a_clean_stored_checkpoint_is_not_joined_to_a_tainted_resident_block() {
     let lease = lease(&engine, &sequence, Accept::BestEffort);
     assert_eq!(lease.parts(), 1);
     lease.lend_to(&sequence).unwrap();
-    assert!(!is_tainted(&sequence) && sequence.pages(0).unwrap().is_empty());
+    // Only the first resident block is clean.
+    assert!(!is_tainted(&sequence) && sequence.pages(0).unwrap().len() == 1);
 }
 
 #[test]
