@@ -57,7 +57,8 @@ impl Engine {
         };
         let (pools, directory): (Vec<_>, _) =
             (kinds.iter().map(pool).collect(), TempDir::new_in("/dev/shm").unwrap());
-        let url = format!("{}?size=1MiB", directory.path().display());
+        // It must hold more than the pools, or all that is written through would be resident too.
+        let url = format!("{}?size=2MiB&objects=400", directory.path().display());
         let store = (offload != Offload::None).then(|| Store::connect(url, StoreOptions::default()).unwrap());
         let resident = ResidentOptions {
             offload,
