@@ -179,6 +179,7 @@ void state_that_was_not_captured_is_refused() {
     CHECK((place(cache, sequence, kv, 4, {4, 5}).n_stored == 2 &&
            evict(cache, window, 0).pages == Numbers{0, 1}));
     THROWS(sequence.trim(8), INVALID, "the window of space 1 at 8 tokens is gone");
+    THROWS(place(cache, sequence, window, 0, {0}), INVALID, "the window of space 1 only at 8");
 }
 
 void a_whole_sequence_is_adopted() {

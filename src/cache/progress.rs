@@ -101,6 +101,8 @@ pub(super) struct Progress {
     pub provenance: Provenance,
     /// How far the paged spaces alone went in the last acquire.
     pub branch: usize,
+    /// Lengths, demoted ranges and taint are one shard's: the first that an operation moved.
+    pub shard: Option<u32>,
     pub is_stepping: bool,
     /// The engine reports its steps, so state that none of them made does not exist.
     pub is_tracked: bool,
@@ -270,7 +272,13 @@ impl Progress {
                 Invalid,
                 "the blocks end at token {end}, and space {index} is valid only up to {valid}"
             );
-            return space.check_not_demoted(index, &(blocks.start * size..end));
+            let (start, first) = (blocks.start * size, space.valid.start);
+            ensure!(
+                !self.is_tracked || blocks.is_empty() || start >= first,
+                Invalid,
+                "the blocks start at token {start}, and the window of space {index} only at {first}"
+            );
+            return space.check_not_demoted(index, &(start..end));
         }
         if let Some(at) = blocks.clone().map(|block| (block + 1) * size).find(|&at| !space.has_state_at(at)) {
             ensure!(

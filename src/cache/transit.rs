@@ -6,7 +6,7 @@
 use std::{ops::Range, sync::Arc};
 
 use super::{
-    Demoted, Sequence,
+    Address, Demoted, Sequence,
     progress::{Progress, SpaceProgress},
     sequence::Content,
 };
@@ -110,7 +110,7 @@ impl Sequence {
     pub fn begin(
         &self,
         motion: Motion,
-        space: u32,
+        Address { space, shard }: Address,
         tokens: Range<usize>,
         generation: Option<u64>,
     ) -> Result<Transit> {
@@ -119,6 +119,12 @@ impl Sequence {
         let state = &progress.spaces[space];
         ensure!(!progress.is_stepping, Busy, "the engine has a step in progress on the sequence");
         ensure!(!state.is_in_transit, Busy, "an operation is running on space {space} of the sequence");
+        let own = progress.shard.unwrap_or(shard);
+        ensure!(
+            own == shard,
+            Mismatch,
+            "the sequence has shard {own}'s state; each shard needs a sequence of its own"
+        );
         if let Some(sized) = generation.filter(|&sized| sized != state.generation) {
             let now = state.generation;
             return Err(error!(Stale, "space {space} was sized at generation {sized}, and is now at {now}"));
@@ -144,6 +150,7 @@ impl Sequence {
             }
         }
         progress.spaces[space].is_in_transit = true;
+        progress.shard = Some(shard);
         Ok(Transit { content: content.clone(), progress: self.progress.clone(), space, tokens })
     }
 }
@@ -166,7 +173,7 @@ impl Transit {
         }
     }
 
-    /// The sequence lets go of the resident blocks at its end that no paged space needs any more.
+    /// The sequence lets go of the resident blocks at its end that no space needs any more.
     pub fn demoted(self, encoding: u32, checksum: u64) -> Result<()> {
         let (model, mut progress) = (&self.content.model, self.progress.lock());
         let state = &mut progress.spaces[self.space];
@@ -174,7 +181,7 @@ impl Transit {
         state.demoted.insert(place, Demoted { tokens: self.tokens.clone(), encoding, checksum });
         state.generation += 1;
         let held = progress.hold.as_ref().map_or(0, |hold| hold.blocks * model.block_tokens);
-        let needed = model.stateful().filter(|(_, space)| space.kind.is_paged()).map(|(index, _)| {
+        let needed = model.stateful().map(|(index, _)| {
             let state = &progress.spaces[index];
             let ranges = state.demoted.iter().rev().map(|demoted| &demoted.tokens);
             let end =

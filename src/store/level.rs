@@ -98,7 +98,11 @@ impl Level {
             TierUrl::Mooncake(url) => {
                 // After an unretired read, no slower tier could safely fill the same memory.
                 let mooncake = Mooncake::new(url, copier.clone(), is_last, &control(StoreOptions::TIMEOUT));
-                (Box::new(mooncake.map_err(named)?), Medium::Mooncake, None)
+                (
+                    Box::new(mooncake.inspect_err(|error| observer.not_opened(error)).map_err(named)?),
+                    Medium::Mooncake,
+                    None,
+                )
             }
             #[cfg(feature = "valkey")]
             TierUrl::Valkey(url) => {
@@ -109,6 +113,7 @@ impl Level {
         };
         let outage = match tier.probe(&control(StoreOptions::TIMEOUT)) {
             Err(error) if !matches!(error.kind(), ErrorKind::Io | ErrorKind::Timeout) => {
+                observer.not_opened(&error);
                 return Err(named(error));
             }
             outcome => outcome.err(),

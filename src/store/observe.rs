@@ -121,6 +121,11 @@ impl TierObserver {
     }
 
     /// A caller's own cancel or bad input is no fault of the tier.
+    /// A server that refuses its password is a fault, though the caller is told of bad input.
+    pub fn not_opened(&self, error: &Error) {
+        note(|| Record::Fault { handle: self.source.handle, cause: error.to_string() });
+    }
+
     #[cold]
     pub fn failed(&self, error: &Error) {
         use ErrorKind::{Cancelled, Invalid, Limit, Timeout, Unsupported};

@@ -39,6 +39,9 @@ fn another_sequences_export_is_refused_by_cause() {
     refused(restore(&own, Scope { adapters, ..none() }), Mismatch, "another scope");
     let shard = Portion { shard: 1, ..Portion::default() };
     refused(engine.import(Promote, (&one, &shard), &[2, 3], &export), Mismatch, "of shard 0");
+    let third = engine.computed(1, 7);
+    engine.export(Snapshot, (&third, ALL), &[0, 1], Lossless).unwrap();
+    refused(engine.export(Snapshot, (&third, &shard), &[0, 1], Lossless), Mismatch, "a sequence of its own");
     let stranger = Engine::with("other", CacheOptions { shards: 2, ..CacheOptions::default() }, 128);
     refused(
         stranger.import(Restore, (&stranger.fresh(1, 7), ALL), &[2, 3], &export),

@@ -232,3 +232,15 @@ fn threads_move_different_spaces_of_one_sequence() {
     let after = sequence.status(0).unwrap();
     assert_eq!((after.generation, after.provenance), (clean.generation + 400, clean.provenance));
 }
+
+#[test]
+fn a_demote_leaves_the_other_spaces_pages_pinned() {
+    let resident = Some(ResidentOptions::of(vec![kvloft::cache::PageSet::new(PAGES, 1); 2]));
+    let spaces = [Paged, Recurrent].map(kvloft::key::Space::of).into();
+    let engine = Engine::with("test", CacheOptions { resident, spaces, ..CacheOptions::default() }, 128);
+    let sequence = engine.computed(1, 8);
+    engine.cache.publish_pages(&sequence, (0, 0), &mut [0, 1], Marks::default(), None).unwrap();
+    engine.cache.publish_pages(&sequence, (1, 1), &mut [7], Marks::default(), None).unwrap();
+    engine.export(Demote, (&sequence, &portion(0, 4..8)), &[1], Lossless).unwrap();
+    assert_eq!(sequence.pages(1).unwrap().last(), Some(&7));
+}

@@ -175,7 +175,12 @@ impl Cache {
         ensure!(matches!(motion, Motion::Snapshot | Motion::Demote), Invalid, "{motion:?} is no export");
         self.check_portion(sequence, portion)?;
         let (packing, range) = (state.packing(encoding)?, portion.exported(sequence)?);
-        let transit = sequence.begin(motion, portion.space, range.clone(), Some(generation))?;
+        let transit = sequence.begin(
+            motion,
+            Address { space: portion.space, shard: portion.shard },
+            range.clone(),
+            Some(generation),
+        )?;
         let envelope = envelope(sequence, portion, range, packing)?;
         let (room, size) = (buffer.len() as u64, envelope.export_bytes());
         ensure!(room >= size, Invalid, "the buffer has {room} bytes, and the export needs {size}");
@@ -220,7 +225,12 @@ impl Cache {
         if let State::Pages(pages) = &state {
             self.check_loadable(pages)?;
         }
-        let transit = sequence.begin(motion, portion.space, envelope.range.clone(), None)?;
+        let transit = sequence.begin(
+            motion,
+            Address { space: portion.space, shard: portion.shard },
+            envelope.range.clone(),
+            None,
+        )?;
         if motion == Motion::Promote {
             let demotion = transit.demotion()?;
             ensure!(
