@@ -9,11 +9,14 @@ use kvloft::{
     ErrorKind,
     key::{IdentityDigest, Name, Selector, Tenant},
     op::Control,
-    store::Store,
+    store::{Store, Verification},
 };
 use serde_json::json;
 
-use crate::{Target, Verdict};
+use crate::{
+    Target, Verdict,
+    progress::{self, Measure, watch, watch_call},
+};
 
 #[derive(Args)]
 struct Report {
@@ -82,7 +85,8 @@ pub struct Ls {
 impl Ls {
     pub fn run(self, out: &mut impl Write) -> Result<Verdict> {
         let matches = self.conditions.selector()?.matcher();
-        self.report.each_tier(out, Store::list, |out, tier, mut objects| {
+        let list = |store: &Store, tier, control: &Control| watch("listing", Measure::Time, |_| store.list(tier, control));
+        self.report.each_tier(out, list, |out, tier, mut objects| {
             objects.retain(|object| matches(&object.name));
             objects.sort_unstable_by(|a, b| a.name.cmp(&b.name));
             for object in objects {
@@ -160,10 +164,16 @@ pub struct Verify {
     report: Report,
 }
 
+fn verify(store: &Store, tier: usize, control: &Control) -> kvloft::Result<Verification> {
+    let stats = progress::is_shown().then(|| store.stats(tier, control).ok()).flatten();
+    let total = stats.and_then(|stats| Some(stats.contents?.object_bytes));
+    watch_call("verifying", total, control, || store.verify(tier, control))
+}
+
 impl Verify {
     pub fn run(self, out: &mut impl Write) -> Result<Verdict> {
         let mut is_whole = true;
-        self.report.each_tier(out, Store::verify, |out, tier, found| {
+        self.report.each_tier(out, verify, |out, tier, found| {
             let (damaged, faults) = (found.damaged_names.len(), found.table_faults);
             is_whole &= damaged == 0 && faults == 0;
             if self.report.json {
@@ -205,7 +215,8 @@ pub struct Purge {
 impl Purge {
     pub fn run(self, out: &mut impl Write) -> Result<Verdict> {
         let Report { target, json } = self.report;
-        let count = target.connect(false)?.purge(&self.conditions.selector()?, &target.patient())?;
+        let (store, selector) = (target.connect(false)?, self.conditions.selector()?);
+        let count = watch("purging", Measure::Time, |_| store.purge(&selector, &target.patient()))?;
         match json {
             true => writeln!(out, "{}", json!({ "purged": count })),
             false => writeln!(out, "purged objects: {count}"),

@@ -2,6 +2,7 @@
 
 mod inspect;
 mod json_lines;
+mod progress;
 mod records;
 mod replay;
 mod route;
@@ -20,9 +21,12 @@ use kvloft::{
     op::Control,
     store::{Store, StoreOptions},
 };
+use progress::{Measure, watch};
 
 /// How long the last records may wait for their file.
 const RECORDS_PATIENCE: Duration = Duration::from_secs(2);
+/// A server that is silent for this long in the middle of a command is frozen.
+const SILENCE: Duration = Duration::from_secs(20);
 
 /// Works with kvloft stores. Exits with 0 when done, 1 for a miss or damage found, and 2 for an error.
 #[derive(Parser)]
@@ -45,7 +49,7 @@ enum Command {
     /// Read what the flight recorder wrote. KVLOFT_RECORDS=FILE turns it on, for this tool too
     #[command(subcommand)]
     Records(records::Command),
-    /// Run a trace or a recording through the resident cache, and show the hit rate at each size
+    /// Run a trace or a recording through the cache, and show the hit rate at each size
     Replay(replay::Replay),
     /// Write a shell's script for completing these commands to stdout
     Completions { shell: clap_complete::Shell },
@@ -61,7 +65,8 @@ enum Verdict {
 struct Target {
     /// Tiers joined by ";": directories such as "/dev/shm/kv?size=8GiB", mooncake://… or redis://…
     url: OsString,
-    /// Give up after this many seconds [default: 5 for a lock or a server, and as long as reading takes]
+    /// Give up after this many seconds [default: 5 for a lock or to connect, 20 for a server that falls
+    /// silent, and as long as the bytes take]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     timeout: Option<Duration>,
 }
@@ -79,18 +84,21 @@ impl Target {
             must_exist: !may_create,
             ..defaults
         };
-        Ok(Store::connect(self.url.as_encoded_bytes(), options)?)
+        Ok(watch("opening", Measure::Time, |_| Store::connect(self.url.as_encoded_bytes(), options))?)
     }
 
     /// The usual timeout, and time to write `bytes` to a slow disk.
     fn control_for(&self, bytes: u64) -> Control {
-        let usual = StoreOptions::default().timeout + Duration::from_secs(bytes >> 23);
-        Control::new(self.timeout.unwrap_or(usual))
+        self.control(StoreOptions::default().timeout + Duration::from_secs(bytes >> 23))
     }
 
     /// For work whose length follows the store's size.
     fn patient(&self) -> Control {
-        Control::new(self.timeout.unwrap_or(Duration::from_secs(86_400)))
+        self.control(Duration::MAX)
+    }
+
+    fn control(&self, default: Duration) -> Control {
+        self.timeout.map_or_else(|| Control::new(default).with_silence(SILENCE), Control::new)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{
     ffi::OsString,
     fs::File,
-    io::{self, Read, Seek, Write},
+    io::{self, IsTerminal, Read, Seek, Write},
     os::fd::AsFd,
     path::PathBuf,
 };
@@ -16,10 +16,15 @@ use kvloft::{
     store::{Batch, Item, Outcome, Store},
 };
 
-use crate::{Target, Verdict};
+use crate::{
+    Target, Verdict,
+    progress::{Measure, watch, watch_call},
+};
 
 /// A stream is read into memory, and only a server knows how much it would take.
 const MAX_STREAMED_BYTES: u64 = 1 << 30;
+/// How much is read or written between two moves of the progress bar.
+const STRIDE_BYTES: usize = 8 << 20;
 
 #[derive(Args)]
 pub struct Put {
@@ -52,7 +57,12 @@ impl Put {
             item.size = about.len();
             self.put_in_place(&store, &mut item, &mut file)?;
         } else {
-            file.take(capacity + 1).read_to_end(&mut contents).with_context(unreadable)?;
+            let (is_typed, mut stream) = (file.is_terminal(), file.take(capacity + 1));
+            match is_typed {
+                true => stream.read_to_end(&mut contents),
+                false => watch("reading", Measure::Bytes(None), |bar| bar.wrap_read(stream).read_to_end(&mut contents)),
+            }
+            .with_context(unreadable)?;
             ensure!(
                 contents.len() as u64 <= capacity,
                 "{:?} is larger than the {} that can be stored",
@@ -61,7 +71,8 @@ impl Put {
             );
             item.bytes = contents[..].into();
             let control = self.target.control_for(item.bytes.len());
-            store.run(Batch::Put, std::slice::from_mut(&mut item), &control)?;
+            let put = || store.run(Batch::Put, std::slice::from_mut(&mut item), &control);
+            watch_call("storing", Some(contents.len() as u64), &control, put)?;
         }
         let size = ByteSize(item.size);
         match item.outcome {
@@ -79,7 +90,7 @@ impl Put {
             _ => {}
         }
         let control = self.target.control_for(item.size);
-        store.flush(&control)?;
+        watch("writing to the slower tiers", Measure::Time, |_| store.flush(&control))?;
         for tier in 1..store.tiers() {
             let tier = store.stats(tier, &control)?;
             ensure!(
@@ -93,12 +104,17 @@ impl Put {
 
     fn put_in_place(&self, store: &Store, item: &mut Item<'_>, file: &mut File) -> Result<()> {
         let Some(mut room) = store.reserve(item, &store.control(None))? else { return Ok(()) };
-        let is_whole = match file.read_exact(room.bytes_mut()).and_then(|()| file.read(&mut [0])) {
+        let read = watch("reading", Measure::Bytes(Some(item.size)), |bar| {
+            let mut file = bar.wrap_read(&mut *file);
+            room.bytes_mut().chunks_mut(STRIDE_BYTES).try_for_each(|stride| file.read_exact(stride))
+        });
+        let is_whole = match read.and_then(|()| file.read(&mut [0])) {
             Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => false,
             other => other.with_context(|| format!("cannot read {:?}", self.file))? == 0,
         };
         ensure!(is_whole, "{:?} changed its size while it was being read", self.file);
-        item.outcome = room.commit(&self.target.control_for(item.size))?;
+        let control = self.target.control_for(item.size);
+        item.outcome = watch_call("storing", Some(item.size), &control, || room.commit(&control))?;
         Ok(())
     }
 }
@@ -113,8 +129,8 @@ pub struct Get {
 impl Get {
     pub fn run(self, out: &mut impl Write) -> Result<Verdict> {
         let mut item = Item::new(Name::new(self.name.as_encoded_bytes())?);
-        let store = self.target.connect(false)?;
-        let Some(borrow) = store.borrow(&mut item, &self.target.patient())? else {
+        let (store, control) = (self.target.connect(false)?, self.target.patient());
+        let Some(borrow) = watch_call("verifying", None, &control, || store.borrow(&mut item, &control))? else {
             let fate = if item.outcome == Outcome::Damaged {
                 "was damaged, and has been dropped"
             } else {
@@ -123,7 +139,15 @@ impl Get {
             eprintln!("kvloft: \"{}\" {fate}", item.name);
             return Ok(Verdict::MissOrDamage);
         };
-        out.write_all(borrow.bytes())?;
+        // A terminal, or a pager behind a pipe, would have the bar drawn over its text.
+        let is_to_file = io::stdout().as_fd().try_clone_to_owned().and_then(|it| File::from(it).metadata());
+        match is_to_file.is_ok_and(|about| about.is_file()) {
+            true => watch("writing", Measure::Bytes(Some(borrow.bytes().len() as u64)), |bar| {
+                let mut out = bar.wrap_write(&mut *out);
+                borrow.bytes().chunks(STRIDE_BYTES).try_for_each(|stride| out.write_all(stride))
+            }),
+            false => out.write_all(borrow.bytes()),
+        }?;
         borrow.release()?;
         Ok(Verdict::Done)
     }

@@ -78,7 +78,7 @@ impl Cache {
         let mut progress = sequence.progress.lock();
         progress.check_publish(&self.model, space, &blocks)?;
         progress.note_publish(&self.model, space, blocks.clone());
-        self.model.observer.saving(&sequence.content, blocks.clone(), priority);
+        self.model.observer.saving(&sequence.content, (address.space, blocks.clone()), priority);
         Ok(self.labels((&sequence.content, &progress.provenance), blocks, address, priority).remove(0))
     }
 

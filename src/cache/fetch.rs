@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, atomic::Ordering::SeqCst};
 
-use super::{Cache, Lease, Load, Marks, Placed, resident::Publisher};
+use super::{Cache, Lease, Load, Marks, Placed, observe::Offer, resident::Publisher};
 use crate::{
     Result,
     error::ensure,
@@ -74,6 +74,7 @@ impl Cache {
             Some(held) => fetched.insert(held),
             None => fetched.insert(part.hold.share()?),
         };
+        let held_before = held.blocks;
         drop(lease.loading.lock().take());
         let mut turn: Option<Turn<_>> = None;
         let present = loop {
@@ -103,6 +104,8 @@ impl Cache {
             drop(turn);
             self.write_back(&who.departed, timeout);
             *placed = result?;
+            let offer = Offer { space, held: held_before, blocks: first..first + numbers.len(), marks };
+            self.model.observer.fetched(&lease, offer, placed);
             if placed.duplicates + placed.stored == lease.parts_of(space)?.parts.len() {
                 part.unfetched.fetch_and(!(1 << space), SeqCst);
             }

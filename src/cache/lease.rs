@@ -15,6 +15,7 @@ use super::{
     resident::{Adopted, Hold},
     sequence::Content,
     survey::StoredPart,
+    tag::Tag,
 };
 use crate::{
     Result,
@@ -55,6 +56,7 @@ pub(super) struct ResidentPart {
 
 /// A match's resident pages, and its parts in the store, by space and then by block.
 pub struct Lease {
+    pub(super) tag: Tag,
     pub(super) content: Arc<Content>,
     pub(super) n_tokens: usize,
     /// What a sequence gets that goes on from here.
@@ -84,6 +86,7 @@ impl Cache {
         let (mut lease, progress) = (Lease::new(sequence), sequence.progress.lock());
         let n_tokens = progress.whole_length(&self.model)?;
         let hold = progress.hold.as_ref().map(Hold::share).transpose()?;
+        lease.tag = progress.tag.fork();
         let mut provenance = progress.provenance.clone();
         provenance.seed(n_tokens);
         lease.fill(n_tokens, provenance, hold, Vec::new());
@@ -101,6 +104,7 @@ impl Lease {
     pub(super) fn new(sequence: &Sequence) -> Self {
         let (n_tokens, provenance, resident, parts, charge, loading, adopted) = Default::default();
         Self {
+            tag: Tag::default(),
             content: sequence.content.clone(),
             n_tokens,
             provenance,
@@ -172,6 +176,7 @@ impl Lease {
                 progress.hold = Some(hold.share()?);
             }
             hold.lend_to(&mut progress.hold)?;
+            self.tag.lend_to(&mut progress.tag);
         }
         progress.seed(&own.model, length, &provenance);
         if !self.parts.is_empty() {

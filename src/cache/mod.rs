@@ -10,10 +10,12 @@ mod model;
 mod observe;
 mod pages;
 mod progress;
+pub mod replay;
 mod resident;
 mod search;
 mod sequence;
 mod survey;
+mod tag;
 mod transfer;
 mod transit;
 

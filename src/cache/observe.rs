@@ -3,20 +3,30 @@
 use std::{
     fmt::{self, Write},
     ops::Range,
-    sync::Arc,
 };
 
-use super::{Cache, CacheOptions, Marks, Match, Model, Placed, Sequence, Stop, sequence::Content};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::{
+    Accept, Cache, CacheOptions, Lease, Marks, Match, Model, Offload, Placed, Query, Sequence, Stop,
+    progress::Progress, sequence::Content,
+};
 use crate::{
-    Error, ErrorKind,
-    key::{Digest, Identity, IdentityDigest, Key, SpaceKind},
+    Error, ErrorKind, Result,
+    key::{Digest, Identity, IdentityDigest, Key, Provenance, Space, SpaceKind, Tenant},
     op::Control,
     records::{
-        Record, Source, is_full,
+        Record, Source,
+        action::Action,
+        is_full,
         metric::cache,
-        note, note_blocks,
-        record::{CacheConfig, Evict, Id, Miss, Publish, Removal, Request},
+        note, note_action, note_blocks,
+        record::{
+            CacheConfig, Evict, Exact, Id, Miss, Origins, Publish, Removal, Request, ResidentConfig, SpaceConfig,
+        },
     },
+    store::Store,
+    sys,
 };
 
 const LONGEST_SHOWN_VALUE: usize = 64;
@@ -41,23 +51,49 @@ fn shown(value: &[u8]) -> String {
     }
 }
 
-/// What is left after an eviction.
-pub(super) struct Remainder {
-    pub blocks: usize,
-    pub pinned: usize,
+/// The origins of some blocks, each from where it first differs.
+fn origins(provenance: &Provenance, blocks: Range<usize>, block_tokens: usize) -> Origins {
+    let mut steps = Vec::new();
+    for start in blocks.map(|block| block * block_tokens) {
+        let digest = bytemuck::cast(provenance.origin(start + block_tokens).steps);
+        if steps.last().is_none_or(|&(_, last)| last != digest) {
+            steps.push((start as u32, digest));
+        }
+    }
+    Origins { steps, tainted_from: provenance.tainted_from().map(|first| first as u32) }
+}
+
+#[cold]
+fn exact(sequence: &Sequence, step_tokens: usize) -> Box<Exact> {
+    let (progress, size) = (sequence.progress.lock(), sequence.content.model.block_tokens);
+    let (provenance, taken) = (&progress.provenance, progress.longest());
+    let mut origins = origins(provenance, 0..taken / size, size);
+    // The steps that it has yet to take are chained to this.
+    origins.steps.push((taken as u32, bytemuck::cast(provenance.origin(taken + 1).steps)));
+    let n_tokens = sequence.n_tokens() as u32;
+    Box::new(Exact { n_tokens, taken_tokens: taken as u32, step_tokens: step_tokens as u64, origins })
+}
+
+/// Pages for some blocks of a space, from a sequence or a lease that held `held` blocks before.
+pub(super) struct Offer {
+    pub space: u32,
+    pub held: usize,
+    pub blocks: Range<usize>,
+    pub marks: Marks,
 }
 
 /// Why resident blocks go.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Leaving {
-    /// The engine asked for room among these classes.
-    ForRoom(u64),
+    /// The engine asked for room.
+    ForRoom,
     Displaced,
     Asked,
     Purged,
 }
 
-pub(super) struct Observer(Source);
+/// The number is random, so that a tenant's stand-in says nothing of its salt.
+pub(super) struct Observer(Source, u64);
 
 impl fmt::Debug for Observer {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -67,12 +103,23 @@ impl fmt::Debug for Observer {
 
 impl Observer {
     pub fn new(digest: IdentityDigest) -> Self {
-        Self(Source::new(&cache::PART, &digest.to_string()))
+        Self(Source::new(&cache::PART, &digest.to_string()), sys::host::random().unwrap_or_default())
+    }
+
+    #[inline]
+    pub fn tenant(&self, tenant: Tenant) -> u32 {
+        xxh3_64_with_seed(&tenant.0, self.1) as u32
+    }
+
+    #[inline]
+    pub fn acted(&self, action: impl FnOnce() -> Action) {
+        note_action(self.0.handle, action);
     }
 
     /// `blocks` is what the query left to find.
     #[inline]
-    fn acquired(&self, content: &Content, blocks: Range<usize>, found: &Match) {
+    fn acquired(&self, sequence: &Sequence, (query, blocks): (Query, Range<usize>), found: &Match, holder: u32) {
+        let content = &*sequence.content;
         let (chain, tally) = (&content.chain, self.0.tally());
         let (size, resident) = (chain.block_tokens(), found.resident_tokens);
         let miss = match found.stop {
@@ -100,7 +147,15 @@ impl Observer {
             let request = Request {
                 handle: self.0.handle,
                 block_tokens: size as u32,
-                known: (resident / size) as u32,
+                holder,
+                tenant: self.tenant(content.tenant),
+                shard: query.shard,
+                best_effort: query.accept == Accept::BestEffort,
+                exact: match query.accept {
+                    Accept::Exact { step_tokens } => Some(exact(sequence, step_tokens)),
+                    _ => None,
+                },
+                known: (resident.max(known) / size) as u32,
                 matched: (found.n_tokens / size) as u32,
                 paged: if has_paged { found.paged_tokens / size } else { blocks.end } as u32,
                 wanted: blocks.end as u32,
@@ -112,49 +167,64 @@ impl Observer {
         }
     }
 
-    fn note_publish(&self, content: &Content, digests: &[Digest], first: usize, publish: Publish) {
-        let (parent, length) = (digests[..first].last().map(id), content.chain.blocks() as u32);
-        let publish = Publish { handle: self.0.handle, first: first as u32, parent, length, ..publish };
-        note_blocks(Record::Publish(publish), digests[first..].iter().map(id));
+    fn note_publish(&self, content: &Content, listed: Range<usize>, publish: Publish) {
+        let (start, length) = (listed.start as u32, content.chain.blocks() as u32);
+        let publish = Publish { handle: self.0.handle, tenant: self.tenant(content.tenant), start, length, ..publish };
+        note_blocks(Record::Publish(publish), content.chain.digests(listed.end)[listed].iter().map(id));
     }
 
-    /// The pages were for the blocks of `digests` from `first` on, and the sequence held `held` before.
+    fn note_offer(&self, content: &Content, provenance: &Provenance, offer: Offer, placed: &Placed, by: Publish) {
+        let Offer { space, held, blocks, marks: Marks { classes, priority } } = offer;
+        let (listed, size) = (blocks.start.min(held)..blocks.end, content.model.block_tokens);
+        let accepted = match placed.duplicates + placed.stored {
+            0 => 0,
+            taken => (blocks.start - listed.start + taken) as u32,
+        };
+        let origins = (!provenance.is_plain()).then(|| Box::new(origins(provenance, listed.clone(), size)));
+        let first = blocks.start as u32;
+        let publish = Publish { space, first, resident: true, accepted, priority, classes, origins, ..by };
+        self.note_publish(content, listed, publish);
+    }
+
     #[inline]
-    pub fn placed(
-        &self,
-        content: &Content,
-        digests: &[Digest],
-        (first, held): (usize, usize),
-        marks: Marks,
-        placed: &Placed,
-    ) {
-        let accepted = placed.duplicates + placed.stored;
-        let refused = digests.len() - first - accepted;
-        self.0.tally().add(cache::PUBLISHED, placed.stored as u64).add(cache::REFUSED, refused as u64);
+    pub fn published(&self, content: &Content, progress: &mut Progress, offer: Offer, placed: &Placed) {
         if is_full() {
-            let (held, accepted, Marks { classes, priority }) = (held as u32, accepted as u32, marks);
-            let publish = Publish { held, resident: true, accepted, priority, classes, ..Publish::default() };
-            self.note_publish(content, digests, first, publish);
+            let by = Publish { holder: progress.tag.issue(self.0.handle), ..Publish::default() };
+            self.note_offer(content, &progress.provenance, offer, placed, by);
         }
+    }
+
+    pub fn fetched(&self, lease: &Lease, offer: Offer, placed: &Placed) {
+        if is_full() {
+            let by = Publish { holder: lease.tag.number(), fetched: true, ..Publish::default() };
+            self.note_offer(&lease.content, &lease.provenance, offer, placed, by);
+        }
+    }
+
+    /// Counts what became of some blocks of the first paged space.
+    #[inline]
+    pub fn placed(&self, offered: usize, placed: &Placed, returned: usize) {
+        let refused = offered - placed.duplicates - placed.stored;
+        let tally = self.0.tally().add(cache::PUBLISHED, placed.stored as u64);
+        tally.add(cache::RETURNED, returned as u64).add(cache::REFUSED, refused as u64);
         if refused > 0 {
             self.refuse(format_args!("{refused} blocks found no room, or no resident parent"));
         }
     }
 
     /// The store's tiers count these, and tell of what they take or refuse.
-    pub fn saving(&self, content: &Content, blocks: Range<usize>, priority: i8) {
+    pub fn saving(&self, content: &Content, (space, blocks): (u32, Range<usize>), priority: i8) {
         if is_full() && !blocks.is_empty() {
-            let (digests, publish) =
-                (content.chain.digests(blocks.end), Publish { priority, ..Publish::default() });
-            self.note_publish(content, &digests[..blocks.end], blocks.start, publish);
+            let publish = Publish { space, first: blocks.start as u32, priority, ..Publish::default() };
+            self.note_publish(content, blocks, publish);
         }
     }
 
     /// The keys come tails first, and are read only at the full level.
     #[inline]
-    pub fn leaving(&self, why: Leaving, mut keys: impl ExactSizeIterator<Item = Key>, left: Remainder) {
+    pub fn leaving(&self, why: Leaving, mut keys: impl ExactSizeIterator<Item = Key>) {
         let cause = match why {
-            Leaving::ForRoom(_) | Leaving::Displaced => Removal::Room,
+            Leaving::ForRoom | Leaving::Displaced => Removal::Room,
             Leaving::Asked => Removal::Asked,
             Leaving::Purged => Removal::Purged,
         };
@@ -162,11 +232,8 @@ impl Observer {
             self.0.tally().add(cache::EVICTED.at(cause as usize), keys.len() as u64);
         }
         while is_full() && keys.len() > 0 {
-            let classes = if let Leaving::ForRoom(classes) = why { classes } else { u64::MAX };
-            let (displaced, pinned, left) =
-                (why == Leaving::Displaced, left.pinned as u32, left.blocks as u32);
-            let evict =
-                Evict { handle: self.0.handle, cause, displaced, left, pinned, classes, blocks: Vec::new() };
+            let displaced = why == Leaving::Displaced;
+            let evict = Evict { handle: self.0.handle, cause, displaced, blocks: Vec::new() };
             let mut some = keys.by_ref().take(BLOCKS_PER_EVICT);
             note_blocks(Record::Evict(evict), some.by_ref().map(|key| Id(key.tail())));
             // A record that was dropped has left its keys unread.
@@ -223,17 +290,23 @@ impl Cache {
     pub(super) fn tell_of_acquire(
         &self,
         sequence: &Sequence,
-        blocks: Range<usize>,
-        found: Result<&Match, &Error>,
+        (query, blocks): (Query, Range<usize>),
+        result: &mut Result<(Match, Lease)>,
         control: &Control,
     ) {
-        let (observer, content) = (&self.model.observer, &*sequence.content);
-        let failed = |stop| Match::of(blocks.start * self.block_tokens(), stop);
-        match found.map_err(|error| (error.kind(), error)) {
-            Ok(found) => observer.acquired(content, blocks, found),
+        let observer = &self.model.observer;
+        match result.as_mut().map_err(|error| (error.kind(), error)) {
+            Ok((found, lease)) => {
+                let may_hold = is_full() && self.resident.is_some();
+                let holder = if may_hold { lease.tag.issue(observer.0.handle) } else { 0 };
+                observer.acquired(sequence, (query, blocks), found, holder);
+            }
             Err((ErrorKind::Busy, error)) => observer.refused_lease(error),
             // Where nothing else could have served, a tier that is down fails the call.
-            Err((ErrorKind::Io, _)) => observer.acquired(content, blocks.clone(), &failed(Stop::TierDown)),
+            Err((ErrorKind::Io, _)) => {
+                let failed = Match::of(blocks.start * self.block_tokens(), Stop::TierDown);
+                observer.acquired(sequence, (query, blocks), &failed, 0);
+            }
             Err(_) => {}
         }
         // Without a store there is nothing to wait for, and reading the clock would be a part of the time.
@@ -257,6 +330,12 @@ impl Cache {
                 let _ = write!(spaces, " of {} tokens", space.window_tokens);
             }
         }
+        let layout = |(index, space): (usize, &Space)| {
+            let pages = resident.as_ref().map(|resident| &resident.pages[index]);
+            let (n_pages, page_bytes) = pages.map_or((0, 0), |set| (set.n_pages, set.page_bytes));
+            let &Space { kind, window_tokens, is_uncacheable: uncacheable, .. } = space;
+            SpaceConfig { kind, window_tokens, uncacheable, n_pages, page_bytes }
+        };
         let source = &self.model.observer.0;
         source.describe(Record::Cache(Box::new(CacheConfig {
             handle: source.handle,
@@ -268,18 +347,15 @@ impl Cache {
             block_tokens,
             shards,
             spaces: spaces.to_lowercase(),
-            hybrid: self.model.is_hybrid(),
-            has_store: self.store.is_some(),
-            resident_blocks: self.resident.as_ref().map_or(0, |resident| resident.capacity as u64),
-            policy: resident.as_ref().map(|options| options.policy.name().into()),
+            layout: self.options.spaces.iter().enumerate().map(layout).collect(),
+            tiers: self.store.as_ref().map(Store::tier_handles).unwrap_or_default(),
+            resident: self.resident.as_ref().map(|resident| ResidentConfig {
+                blocks: resident.capacity as u64,
+                policy: resident.options.policy.name().into(),
+                max_variants: resident.options.max_variants,
+                writes_through: resident.options.offload == Offload::WriteThrough,
+                writes_back: resident.options.offload == Offload::WriteBack,
+            }),
         })));
-    }
-}
-
-impl Sequence {
-    /// For a replay: gives the blocks the keys that a recording has, so that the policy meets the same hashes.
-    /// Such keys name no tokens, so nothing may be stored under them. What the sequence holds must stay a prefix.
-    pub fn set_recorded_keys(&mut self, tails: &[u64]) {
-        Arc::make_mut(&mut self.content).chain.set_key_tails(tails);
     }
 }

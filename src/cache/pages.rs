@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use super::{
     Address, Cache, Evict, EvictOutcome, Evicted, Marks, Offload, Placed, Sequence,
+    observe::Offer,
     resident::{Commit, Departed, Publisher, Resident},
     transfer::save_blocks,
 };
@@ -113,12 +114,14 @@ impl Cache {
         let (_offloading, mut progress) = (self.offloading(timeout)?, sequence.progress.lock());
         let progress = &mut *progress;
         progress.check_publish(&self.model, index, &blocks)?;
+        let offer = Offer { space, held: progress.held_blocks(), blocks, marks };
         let mut who = Publisher::new(&sequence.content, &progress.provenance, &mut progress.hold);
         let placed = resident.publish(&mut who, index, (first_block, pages), marks);
         let Publisher { departed, released, .. } = who;
         self.write_back(&departed, timeout);
         released.into_iter().for_each(|(space, block)| progress.note_release(&self.model, space, block));
         let placed = placed?;
+        self.model.observer.published(&sequence.content, progress, offer, &placed);
         let end = placed.duplicates + placed.stored;
         progress.note_publish(&self.model, index, first_block..first_block + end);
         progress.loading = None;

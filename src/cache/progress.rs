@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use smallvec::SmallVec;
 
-use super::{Match, Model, budget::PartId, resident::Hold, sequence::Content};
+use super::{Match, Model, budget::PartId, resident::Hold, sequence::Content, tag::Tag};
 use crate::{
     Result,
     error::{ensure, error},
@@ -94,6 +94,7 @@ impl SpaceProgress {
 
 #[derive(Default)]
 pub(super) struct Progress {
+    pub tag: Tag,
     pub hold: Option<Hold>,
     /// Taken over from a lease whose parts are loaded, and not yet published.
     pub loading: Option<Arc<Turn<PartId>>>,
@@ -124,6 +125,7 @@ impl Progress {
         self.check_idle()?;
         Ok(Self {
             hold: self.hold.as_ref().map(Hold::share).transpose()?,
+            tag: self.tag.fork(),
             spaces: self.spaces.clone(),
             provenance: self.provenance.clone(),
             loading: None,
@@ -184,8 +186,15 @@ impl Progress {
         Ok(())
     }
 
+    pub fn held_blocks(&self) -> usize {
+        self.hold.as_ref().map_or(0, |hold| hold.blocks)
+    }
+
     /// Lets go of the resident pages past this many blocks.
     pub fn keep_blocks(&mut self, blocks: usize) -> Result<()> {
+        if blocks < self.held_blocks() {
+            self.tag.trim(blocks);
+        }
         self.hold.take_if(|hold| blocks == 0 && hold.blocks > 0);
         self.hold.iter_mut().try_for_each(|hold| hold.shorten(blocks))
     }

@@ -233,8 +233,8 @@ impl Cache {
     /// it pulls from a server if it must. If it fails, nothing is pinned.
     pub fn acquire(&self, sequence: &Sequence, query: Query, control: &Control) -> Result<(Match, Lease)> {
         let range = self.check_query(sequence, query)?;
-        let result = self.pin_match(sequence, query, range.clone(), control);
-        self.tell_of_acquire(sequence, range, result.as_ref().map(|(found, _)| found), control);
+        let mut result = self.pin_match(sequence, query, range.clone(), control);
+        self.tell_of_acquire(sequence, (query, range), &mut result, control);
         result
     }
 

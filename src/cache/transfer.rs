@@ -115,6 +115,7 @@ impl Cache {
         progress.note_publish(&self.model, space as usize, blocks.clone());
         let mut excerpt = Progress::new(&self.model);
         excerpt.hold = progress.hold.as_ref().map(Hold::share).transpose()?;
+        excerpt.tag = progress.tag.fork();
         excerpt.provenance =
             progress.provenance.excerpt(blocks.start * self.block_tokens()..blocks.end * self.block_tokens());
         Ok(Sequence { content: sequence.content.clone(), progress: Arc::new(excerpt.into()) })
@@ -132,7 +133,7 @@ impl Cache {
         match self.prepare_save(sequence, &save, count).and_then(|stand_in| Ok((stand_in, self.store()?))) {
             Ok((stand_in, store)) => {
                 let blocks = first_block..first_block + count;
-                self.model.observer.saving(&stand_in.content, blocks.clone(), priority);
+                self.model.observer.saving(&stand_in.content, (address.space, blocks.clone()), priority);
                 let labels = self.labels(
                     (&stand_in.content, &stand_in.progress.lock().provenance),
                     blocks,

@@ -64,12 +64,16 @@ impl Chain {
         self.digests.get_mut().truncate(n_tokens / self.block_tokens);
     }
 
-    /// Has a block for each key's tail, and one more token. The tokens are zeros, and stand for nothing.
-    pub fn set_key_tails(&mut self, tails: &[u64]) {
-        self.tokens.clear();
-        self.tokens.resize(tails.len() * self.block_tokens + 1, 0);
-        self.media.clear();
-        *self.digests.get_mut() = tails.iter().map(|&tail| bytemuck::cast([tail; 4])).collect();
+    /// For a replay: takes this length, and these keys from the block `first` on. The tokens are zeros and stand
+    /// for nothing, as does a key that was never set.
+    pub fn set_key_tails(&mut self, n_tokens: usize, first: usize, tails: &[u64]) -> Result<()> {
+        ensure!(n_tokens <= MAX_TOKENS, Limit, "a sequence has {n_tokens} tokens; the limit is {MAX_TOKENS}");
+        self.tokens.resize(n_tokens, 0);
+        let digests = self.digests.get_mut();
+        digests.resize(n_tokens / self.block_tokens, Digest::default());
+        let places = digests.iter_mut().skip(first).zip(tails);
+        places.for_each(|(digest, &tail)| *digest = bytemuck::cast([tail; 4]));
+        Ok(())
     }
 
     pub fn scope(&self) -> &Digest {

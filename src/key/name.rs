@@ -26,6 +26,11 @@ impl<'a> Name<'a> {
         self.0
     }
 
+    /// One of the cache's names, from the second half of its key on.
+    pub(crate) fn from_key_tail(name: &[u8]) -> Option<&[u8]> {
+        name.strip_prefix(CACHE_PREFIX.as_bytes())?.strip_prefix(b"/")?.get(2 * 33 + 16..)
+    }
+
     /// The block, if it is one of the cache's names.
     pub(crate) fn block_key(self) -> Option<Key> {
         let mut parts = self.0.split(|&byte| byte == b'/');

@@ -1,7 +1,8 @@
 //! The kinds of state that a model has.
 
 /// The numbers enter the identity: never renumber.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum SpaceKind {
     /// A page for each block. A length can be resumed from all the pages before it.
     #[default]

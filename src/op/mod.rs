@@ -30,6 +30,8 @@ const CANCEL_CHECK: Duration = Duration::from_millis(20);
 pub struct Control {
     timeout: Duration,
     deadline: Instant,
+    /// How long one wait for a peer may last, however far off the deadline is.
+    silence: Duration,
     cancelled: AtomicBool,
     /// How many steps are running that must not stop halfway.
     unstoppable: AtomicU64,
@@ -44,12 +46,22 @@ impl Control {
         Self {
             timeout,
             deadline: Instant::now() + timeout.min(FOREVER),
+            silence: FOREVER,
             cancelled: AtomicBool::new(false),
             unstoppable: AtomicU64::new(0),
             bytes_moved: AtomicU64::new(0),
             loan: Weak::new(),
             may_retire_late: OnceLock::new(),
         }
+    }
+
+    /// For long work: it also stops once a peer has moved nothing for this long.
+    pub fn with_silence(self, silence: Duration) -> Self {
+        Self { silence, ..self }
+    }
+
+    pub fn bytes_moved(&self) -> u64 {
+        self.bytes_moved.load(Relaxed)
     }
 
     /// Asks the work to stop, from any thread.
@@ -96,14 +108,30 @@ impl Control {
         self.check().map(|left| left.min(CANCEL_CHECK))
     }
 
+    /// As `next_wait`, in a wait that has lasted this long.
+    pub(crate) fn next_wait_after(&self, waited: Duration) -> Result<Duration> {
+        ensure!(waited < self.silence, Timeout, "there was no answer for {:?}", self.silence);
+        self.next_wait()
+    }
+
     /// Calls `attempt`, with how long it may wait, until it gives something or the work must stop.
-    pub(crate) fn retry<T>(&self, mut attempt: impl FnMut(Duration) -> Option<T>) -> Result<T> {
-        let mut wait = Duration::ZERO;
+    pub(crate) fn retry<T>(&self, attempt: impl FnMut(Duration) -> Option<T>) -> Result<T> {
+        self.retry_within(Duration::ZERO, attempt)
+    }
+
+    /// As `retry`, where a wait of `expected` is no silence.
+    pub(crate) fn retry_within<T>(
+        &self,
+        expected: Duration,
+        mut attempt: impl FnMut(Duration) -> Option<T>,
+    ) -> Result<T> {
+        let (mut wait, mut waited) = (Duration::ZERO, Duration::ZERO);
         loop {
             if let Some(value) = attempt(wait) {
                 return Ok(value);
             }
-            wait = self.next_wait()?;
+            waited += wait;
+            wait = self.next_wait_after(waited.saturating_sub(expected))?;
         }
     }
 

@@ -134,6 +134,12 @@ impl Ranker<'_> {
         level
     }
 
+    /// Whether `admit` gave this level because it remembered evicting the entry.
+    #[inline]
+    pub fn has_returned(level: u8) -> bool {
+        level > NEW
+    }
+
     /// What `admit` and `evict` will read for this key, for a caller to prefetch.
     #[inline]
     pub fn history_of(self, key: u64) -> *const AtomicU64 {

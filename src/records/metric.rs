@@ -135,6 +135,7 @@ parts! {
         LOST = counter("kvloft_cache_missed_tokens_total", "Tokens of whole blocks that acquires did not get.")
             .by("reason", MISSES);
         ACQUIRE_TIME = histogram("kvloft_cache_acquire_seconds", "Acquires of a cache with a store.");
+        RETURNED = counter("kvloft_cache_returned_blocks_total", "Published blocks that had lately been evicted.");
         PUBLISHED = counter("kvloft_cache_published_blocks_total", "Blocks that became resident.").notable();
         REFUSED = counter("kvloft_cache_refused_blocks_total", "Blocks that could not become resident.").notable();
         EVICTED = counter("kvloft_cache_evicted_blocks_total", "Resident blocks that were evicted.")
@@ -154,6 +155,7 @@ parts! {
         READ_BYTES = counter("kvloft_tier_read_bytes_total", "Their bytes.");
         WRITTEN = counter("kvloft_tier_written_objects_total", "Objects that were stored.").notable();
         WRITTEN_BYTES = counter("kvloft_tier_written_bytes_total", "Their bytes.");
+        RETURNED = counter("kvloft_tier_returned_objects_total", "Objects of blocks that were written again soon after their eviction.");
         MOVED = counter("kvloft_tier_moved_objects_total", "Objects that came from another tier.");
         EVICTED = counter("kvloft_tier_evicted_objects_total", "Objects that this process evicted.")
             .by("cause", REMOVALS).notable();

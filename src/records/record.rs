@@ -6,9 +6,13 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize, Serializer};
 
+use super::action::{Action, Steps};
+use crate::key::SpaceKind;
+
 /// The last 8 bytes of a block's key, little-endian. For an object that is no block, the XXH3 of its name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, bytemuck::Pod, bytemuck::Zeroable)]
 #[serde(transparent)]
+#[repr(transparent)]
 pub struct Id(pub u64);
 
 impl Serialize for Id {
@@ -56,12 +60,30 @@ pub struct CacheConfig {
     pub block_tokens: u32,
     pub shards: u32,
     pub spaces: String,
-    /// A length needs more than the blocks of one paged space.
-    pub hybrid: bool,
-    pub has_store: bool,
-    /// The budget of resident blocks. With none, it is 0.
-    pub resident_blocks: u64,
-    pub policy: Option<String>,
+    pub layout: Vec<SpaceConfig>,
+    /// The handles of its store's tiers.
+    pub tiers: Vec<u32>,
+    pub resident: Option<ResidentConfig>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SpaceConfig {
+    pub kind: SpaceKind,
+    pub window_tokens: u32,
+    pub uncacheable: bool,
+    /// Both are 0 with no resident pages.
+    pub n_pages: u32,
+    pub page_bytes: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ResidentConfig {
+    /// The budget of the first paged space.
+    pub blocks: u64,
+    pub policy: String,
+    pub max_variants: u32,
+    pub writes_through: bool,
+    pub writes_back: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -69,8 +91,19 @@ pub struct TierConfig {
     pub handle: u32,
     pub tier: String,
     pub medium: String,
-    pub capacity_bytes: Option<u64>,
-    pub policy: Option<String>,
+    pub directory: Option<DirectoryConfig>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DirectoryConfig {
+    /// The same for every process that opens it, until it is made anew.
+    pub id: Id,
+    pub budget_bytes: u64,
+    pub capacity_bytes: u64,
+    pub max_objects: u32,
+    pub policy: String,
+    /// It had never held an object when it was opened.
+    pub was_new: bool,
 }
 
 /// What one series has counted in this session. A gauge gives its present value.
@@ -84,11 +117,35 @@ pub struct Count {
     pub sum_seconds: Option<f64>,
 }
 
+/// How a sequence's state was computed, where the engine reports its steps or the state is lossy.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Origins {
+    /// Each holds from that token on.
+    pub steps: Vec<(u32, Steps)>,
+    pub tainted_from: Option<u32>,
+}
+
+/// What a request for exact state had computed, and how it would go on.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Exact {
+    pub n_tokens: u32,
+    pub taken_tokens: u32,
+    pub step_tokens: u64,
+    pub origins: Origins,
+}
+
 /// An acquire. Its counts are in blocks.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Request {
     pub handle: u32,
     pub block_tokens: u32,
+    /// Its lease, where that may hold resident pages.
+    pub holder: u32,
+    /// Tells this cache's tenants apart, and means nothing elsewhere.
+    pub tenant: u32,
+    pub shard: u32,
+    pub best_effort: bool,
+    pub exact: Option<Box<Exact>>,
     /// These were resident, or the caller had them already.
     pub known: u32,
     pub matched: u32,
@@ -105,18 +162,24 @@ pub struct Request {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Publish {
     pub handle: u32,
-    /// The first block's place in its sequence, and the block before it.
+    /// Its sequence, or with `fetched` its lease.
+    pub holder: u32,
+    pub fetched: bool,
+    pub tenant: u32,
+    pub space: u32,
+    /// The places in the sequence of the first block listed, and of the first offered. The holder did not
+    /// hold those between.
+    pub start: u32,
     pub first: u32,
-    pub parent: Option<Id>,
-    /// How many whole blocks the sequence had, and how many resident ones it held before.
+    /// How many whole blocks the sequence had.
     pub length: u32,
-    pub held: u32,
     /// Whether they went to resident pages, and not to the store.
     pub resident: bool,
     /// How many of the leading ones are resident now. A store says what it took by `put` records.
     pub accepted: u32,
     pub priority: i8,
     pub classes: u64,
+    pub origins: Option<Box<Origins>>,
     pub blocks: Vec<Id>,
 }
 
@@ -127,11 +190,6 @@ pub struct Evict {
     pub cause: Removal,
     /// A publish pushed them out, and no call to evict.
     pub displaced: bool,
-    /// How many blocks stayed, and how many of those were pinned.
-    pub left: u32,
-    pub pinned: u32,
-    /// Those that it could choose from.
-    pub classes: u64,
     pub blocks: Vec<Id>,
 }
 
@@ -181,6 +239,8 @@ records! {
     "remove" Remove { handle: u32, id: Id, bytes: u64, cause: Removal },
     /// An object was copied between two tiers.
     "move" Move { handle: u32, from: u32, id: Id, bytes: u64 },
+    /// What a replay needs beside the requests and publishes. It is stamped at its first.
+    "actions" Actions { handle: u32, actions: Vec<Action> },
 }
 
 impl Record {
@@ -197,7 +257,10 @@ impl Record {
     #[inline]
     pub(super) fn heap_bytes(&self) -> usize {
         let optional = |text: &Option<String>| text.as_ref().map_or(0, String::len);
+        let of_origins = |origins: &Origins| size_of::<Exact>() + size_of_val(&origins.steps[..]);
         match self {
+            Self::Request(request) => request.exact.as_ref().map_or(0, |exact| of_origins(&exact.origins)),
+            Self::Publish(publish) => publish.origins.as_deref().map_or(0, of_origins),
             Self::Mark { name, text } | Self::Span { name, text, .. } => name.len() + text.len(),
             Self::Refusal { cause, object, .. } => cause.len() + optional(object),
             Self::Damage { object: text, .. } | Self::Breaker { cause: text, .. } => optional(text),

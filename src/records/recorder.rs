@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use super::{Record, file, queue::Queue, record::Id, source::configurations, writer::Link};
+use super::{Record, action::Action, file, queue::Queue, record::Id, source::configurations, writer::Link};
 use crate::{
     Error, ErrorKind, Result,
     error::{ensure, error},
@@ -249,9 +249,27 @@ pub fn note(record: impl FnOnce() -> Record) {
 /// Records a record whose own list of blocks is left empty.
 #[inline]
 pub fn note_blocks(record: Record, blocks: impl ExactSizeIterator<Item = Id>) {
+    enqueue(|queue| queue.push(record, blocks));
+}
+
+/// Records at the full level.
+#[inline]
+pub fn note_action(handle: u32, action: impl FnOnce() -> Action) {
+    if is_full() {
+        push_action(handle, action());
+    }
+}
+
+#[inline(never)]
+fn push_action(handle: u32, action: Action) {
+    enqueue(|queue| queue.push_action(handle, action));
+}
+
+#[inline]
+fn enqueue(push: impl FnOnce(&mut Queue) -> bool) {
     let mut running = recorder().running.lock();
     if let Some(Running { queue, link }) = &mut *running
-        && queue.push(record, blocks)
+        && push(queue)
     {
         let link = link.clone();
         drop(running);

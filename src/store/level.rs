@@ -118,8 +118,20 @@ impl Level {
             }
             outcome => outcome.err(),
         };
-        observer.opened(medium, local.as_ref().map(|local| (local.capacity(), local.policy)));
-        let level = Arc::new(Self {
+        observer.opened(medium, local.as_ref().map(|local| local.describe()));
+        let level = Self::new(label, medium, tier, local, observer);
+        outage.inspect(|cause| level.trip(cause));
+        Ok(level)
+    }
+
+    pub fn new(
+        label: String,
+        medium: Medium,
+        tier: Box<dyn Tier>,
+        local: Option<Arc<Local>>,
+        observer: Arc<TierObserver>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
             label,
             medium,
             tier,
@@ -133,9 +145,7 @@ impl Level {
             last_failure: Mutex::new(None),
             is_closed: AtomicBool::new(false),
             prober: Workers::new("kvloft-probe", 1),
-        });
-        outage.inspect(|cause| level.trip(cause));
-        Ok(level)
+        })
     }
 
     pub fn named(&self, error: Error) -> Error {

@@ -29,6 +29,7 @@ pub(crate) use item::Label;
 pub use item::{Item, Metadata, Outcome};
 pub use level::Medium;
 pub use local::{Eviction, Listing, Stats, Verification};
+pub(crate) use local::{Aliases, Hollow, Shape};
 pub(crate) use object::Pinned;
 pub use object::Reservation;
 pub use report::TierStats;
@@ -143,16 +144,26 @@ impl Store {
     pub fn connect(url: impl AsRef<[u8]>, options: StoreOptions) -> Result<Self> {
         let (threads, most) = (options.copy_threads, StoreOptions::MAX_COPY_THREADS);
         ensure!((1..=most).contains(&threads), Limit, "copy_threads is {threads}; it must be 1 to {most}");
-        Ok(Self(Arc::new(Shared {
+        Ok(Self::on(Stack::connect(&url::parse(url.as_ref())?, &options)?, options))
+    }
+
+    /// For a replay, which only looks objects up and pins them.
+    pub(crate) fn of_hollows<'a>(tiers: impl Iterator<Item = &'a Hollow>) -> Self {
+        let options = StoreOptions { copy_threads: 1, timeout: Duration::MAX, ..StoreOptions::default() };
+        Self::on(Arc::new(Stack::new(tiers.map(Hollow::level).collect(), &options)), options)
+    }
+
+    fn on(stack: Arc<Stack>, options: StoreOptions) -> Self {
+        Self(Arc::new(Shared {
             queue: Queue::new(options.limits),
-            stack: Stack::connect(&url::parse(url.as_ref())?, &options)?,
+            stack,
             regions: Regions::default(),
             claims: Mutex::default(),
             purgeables: Mutex::default(),
             purging: Mutex::default(),
             patience: options.timeout,
             observer: StoreObserver::new(),
-        })))
+        }))
     }
 
     /// Waits for operations to retire and writes to finish. If this is the last clone, closes the tiers.

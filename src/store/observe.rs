@@ -4,17 +4,17 @@ use std::{sync::Arc, time::Instant};
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Batch, Item, Medium, Outcome, level::Level, tier::Items};
+use super::{Batch, Item, Medium, Metadata, Outcome, Store, level::Level, tier::Items};
 use crate::{
     Error, ErrorKind, Result,
     key::Name,
     op::Control,
-    policy::Policy,
     records::{
         Record, Source, is_full,
+        action::{Action, Object},
         metric::{store, tier},
-        note,
-        record::{Id, Removal, TierConfig},
+        note, note_action,
+        record::{DirectoryConfig, Id, Removal, TierConfig},
     },
 };
 
@@ -23,6 +23,19 @@ const LEAST_TIMED_BYTES: u64 = 64 << 10;
 
 fn id(name: &[u8]) -> Id {
     Name::new(name).ok().and_then(Name::block_key).map_or_else(|| Id(xxh3_64(name)), |key| Id(key.tail()))
+}
+
+/// Half of a block's key stands for the rest, and for the tenant and the identity, so a replay's names have
+/// the ids of the real ones.
+pub(super) fn object_id(name: &[u8]) -> Id {
+    Id(xxh3_64(Name::from_key_tail(name).unwrap_or(name)))
+}
+
+/// `hash` is the tier's, of a name.
+pub(super) fn object_of(item: &Item<'_>, hash: impl Fn(&[u8]) -> u64) -> Object {
+    let [hash, parent, group] = [Some(item.name), item.parent, item.group]
+        .map(|name| Id(name.map_or(0, |name| hash(name.as_bytes()))));
+    Object { id: object_id(item.name.as_bytes()), hash, parent, group, bytes: item.size, priority: item.priority }
 }
 
 fn text(name: &[u8]) -> String {
@@ -52,14 +65,31 @@ impl TierObserver {
         Arc::new(Self { source: Source::new(&tier::PART, &label), label })
     }
 
-    pub fn opened(&self, medium: Medium, directory: Option<(u64, Policy)>) {
+    pub fn opened(&self, medium: Medium, directory: Option<DirectoryConfig>) {
         self.source.describe(Record::Tier(Box::new(TierConfig {
             handle: self.source.handle,
             tier: self.label.clone(),
             medium: format!("{medium:?}").to_lowercase(),
-            capacity_bytes: directory.map(|(bytes, _)| bytes),
-            policy: directory.map(|(_, policy)| policy.name().into()),
+            directory,
         })));
+    }
+
+    #[inline]
+    pub fn acted(&self, action: impl FnOnce() -> Action) {
+        note_action(self.source.handle, action);
+    }
+
+    /// Only a block's metadata is kept, since any other is the caller's and may hold anything.
+    pub fn reserved(&self, item: &Item<'_>, hash: impl Fn(&[u8]) -> u64, time: u64, pin: Option<u32>) {
+        if is_full() {
+            let object = object_of(item, hash);
+            if let (bytes, Metadata::MAX_BYTES) = item.metadata.padded()
+                && item.name.block_key().is_some()
+            {
+                self.acted(|| Action::Describe { hash: object.hash, steps: bytemuck::cast(bytes) });
+            }
+            self.acted(|| Action::Reserve { time, object, pin });
+        }
     }
 
     #[inline]
@@ -67,8 +97,10 @@ impl TierObserver {
         self.source.tally().add(tier::READ, 1).add(tier::READ_BYTES, bytes);
     }
 
-    pub fn stored(&self, name: &[u8], bytes: u64) {
-        self.source.tally().add(tier::WRITTEN, 1).add(tier::WRITTEN_BYTES, bytes);
+    /// `has_returned` says that the policy remembered evicting it.
+    pub fn stored(&self, name: &[u8], bytes: u64, has_returned: bool) {
+        let tally = self.source.tally().add(tier::WRITTEN, 1).add(tier::WRITTEN_BYTES, bytes);
+        tally.add(tier::RETURNED, (has_returned && Name::from_key_tail(name).is_some()).into());
         if is_full() {
             note(|| Record::Put { handle: self.source.handle, id: id(name), bytes });
         }
@@ -120,12 +152,14 @@ impl TierObserver {
         self.source.tally().add(tier::DAMAGED, count);
     }
 
-    /// A caller's own cancel or bad input is no fault of the tier.
     /// A server that refuses its password is a fault, though the caller is told of bad input.
     pub fn not_opened(&self, error: &Error) {
-        note(|| Record::Fault { handle: self.source.handle, cause: error.to_string() });
+        // No `tier` record will say which it is.
+        note(|| Record::Fault { handle: self.source.handle, cause: format!("tier {}: {error}", self.label) });
+        self.source.tally().add(tier::FAILURES.at(0), 1);
     }
 
+    /// A caller's own cancel or bad input is no fault of the tier.
     #[cold]
     pub fn failed(&self, error: &Error) {
         use ErrorKind::{Cancelled, Invalid, Limit, Timeout, Unsupported};
@@ -156,6 +190,12 @@ impl TierObserver {
     }
 }
 
+impl Store {
+    pub(crate) fn tier_handles(&self) -> Vec<u32> {
+        self.0.stack.levels.iter().map(|level| level.observer.source.handle).collect()
+    }
+}
+
 /// A directory tells of each object itself, since it alone knows a duplicate or a pinned read. A server's
 /// objects are known by their outcomes.
 impl Level {
@@ -169,9 +209,16 @@ impl Level {
                 self.observer.source.tally().time(tier::TIME.at(is_put.into()), start.elapsed())
             });
             for item in items.iter().filter(|_| self.local.is_none()) {
+                let hash = |name: &[u8]| object_id(name).0;
                 match item.outcome {
-                    Outcome::Done if is_put => self.observer.stored(item.name.as_bytes(), item.size),
-                    Outcome::Done => self.observer.read(item.size),
+                    Outcome::Done if is_put => {
+                        self.observer.stored(item.name.as_bytes(), item.size, false);
+                        self.observer.reserved(item, hash, 0, None);
+                    }
+                    Outcome::Done => {
+                        self.observer.read(item.size);
+                        self.observer.acted(|| Action::Use { time: 0, object: object_of(item, hash), pin: None });
+                    }
                     Outcome::NoRoom => _ = self.observer.refused(item.name.as_bytes(), item.outcome),
                     _ => {}
                 }

@@ -61,15 +61,18 @@ impl Outcome {
 }
 
 impl Stack {
-    pub fn connect(urls: &[TierUrl], options: &StoreOptions) -> Result<Arc<Self>> {
-        let copier = Arc::new(Copier::new(options.copy_threads));
-        let mut stack = Self {
-            levels: Vec::new(),
-            copier,
+    pub fn new(levels: Vec<Arc<Level>>, options: &StoreOptions) -> Self {
+        Self {
+            levels,
+            copier: Arc::new(Copier::new(options.copy_threads)),
             timeout: options.timeout,
             pulls: super::hold::Pulls::new(),
             removals: AtomicU64::new(0),
-        };
+        }
+    }
+
+    pub fn connect(urls: &[TierUrl], options: &StoreOptions) -> Result<Arc<Self>> {
+        let mut stack = Self::new(Vec::new(), options);
         let connected = urls.iter().enumerate().try_for_each(|(index, url)| {
             let level = Level::connect(url, options, &stack.copier, index + 1 == urls.len())?;
             let is_new = urls[..index].iter().all(|other| other != url);

@@ -31,6 +31,11 @@ pub fn preallocate(file: &File, range: Range<u64>) -> io::Result<()> {
     }
 }
 
+/// An empty file that has no name.
+pub fn nameless() -> io::Result<File> {
+    Ok(rustix::fs::memfd_create("kvloft", rustix::fs::MemfdFlags::CLOEXEC)?.into())
+}
+
 /// How many bytes of the file system a file takes.
 pub fn allocated_bytes(file: &File) -> io::Result<u64> {
     Ok(file.metadata()?.blocks() * 512)

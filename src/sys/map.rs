@@ -40,11 +40,15 @@ unsafe impl Sync for Mapping {}
 
 impl Mapping {
     fn reserve(len: usize, protection: ProtFlags) -> io::Result<Self> {
+        Self::reserve_as(len, protection, MapFlags::PRIVATE)
+    }
+
+    fn reserve_as(len: usize, protection: ProtFlags, flags: MapFlags) -> io::Result<Self> {
         let align = if len >= HUGE_PAGE_BYTES { HUGE_PAGE_BYTES } else { 1 };
         let reserved_len = len + align - 1;
         // SAFETY: the kernel picks unused addresses.
         let reserved =
-            unsafe { mm::mmap_anonymous(ptr::null_mut(), reserved_len, protection, MapFlags::PRIVATE) }?;
+            unsafe { mm::mmap_anonymous(ptr::null_mut(), reserved_len, protection, flags) }?;
         let start = reserved.cast::<u8>().map_addr(|address| address.next_multiple_of(align));
         Ok(Self { reserved, reserved_len, start, len })
     }
@@ -55,6 +59,14 @@ impl Mapping {
         if len >= HUGE_PAGE_BYTES {
             mapping.advise(0..len, Advice::LinuxHugepage);
         }
+        Ok(mapping)
+    }
+
+    /// Zeroed private memory, which may be far more than the machine has if little of it is written.
+    pub fn sparse(len: usize) -> io::Result<Self> {
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
+        let mapping = Self::reserve_as(len, Access::ReadWrite.protection(), flags)?;
+        mapping.advise(0..len, Advice::LinuxNoHugepage);
         Ok(mapping)
     }
 

@@ -2,6 +2,7 @@
 
 mod causes;
 mod identities;
+mod returns;
 mod timeline;
 mod why;
 
@@ -17,7 +18,10 @@ use kvloft::records::{self, Filter, Records, Session, Sessions};
 use serde_json::{Value, json};
 pub use timeline::Timeline;
 
-use crate::Verdict;
+use crate::{
+    Verdict,
+    progress::{Measure, watch},
+};
 
 #[derive(Args)]
 struct Report {
@@ -159,7 +163,7 @@ pub struct Prune {
 
 impl Prune {
     fn run(self, out: &mut impl Write) -> Result<()> {
-        let count = records::prune(&self.report.file, self.keep)?;
+        let count = watch("pruning", Measure::Time, |_| records::prune(&self.report.file, self.keep))?;
         match self.report.json {
             true => writeln!(out, "{}", json!({ "pruned": count })),
             false => writeln!(out, "pruned sessions: {count}"),

@@ -8,6 +8,8 @@ use std::{
 use anyhow::{Result, ensure};
 use kvloft::records::{Filter, Record, Records, Session, Sessions};
 
+use crate::progress::{Measure, watch};
+
 pub struct Event<'a> {
     pub session: &'a Session,
     /// Since 1970.
@@ -41,8 +43,23 @@ impl Timeline {
         Ok(())
     }
 
-    /// A session is opened only when its time has come, so memory follows how many ran at once.
+    /// Gives `take` every record, and then tells of those that the file lacks.
     pub fn read(&mut self, mut take: impl FnMut(Event<'_>) -> Result<()>) -> Result<()> {
+        watch("reading records", Measure::Count(None), |progress| {
+            self.merge(|event| take(event).map(|()| progress.inc(1)))
+        })?;
+        super::tell_of_skipped(self.skipped);
+        if self.missing > self.skipped {
+            let count = self.missing - self.skipped;
+            eprintln!(
+                "kvloft: the file lacks {count} records, which were dropped or went for its byte limit"
+            );
+        }
+        Ok(())
+    }
+
+    /// A session is opened only when its time has come, so memory follows how many ran at once.
+    fn merge(&mut self, mut take: impl FnMut(Event<'_>) -> Result<()>) -> Result<()> {
         let starts =
             self.sessions.iter().enumerate().map(|(place, session)| ((session.start_us, place), None));
         let mut heads: BTreeMap<_, Option<Box<(Cursor, Record)>>> = starts.collect();
@@ -65,13 +82,6 @@ impl Timeline {
             self.missing = self.missing.saturating_add(row.sequence.saturating_sub(cursor.next_sequence));
             cursor.next_sequence = row.sequence + 1;
             heads.insert((session.start_us + row.time_ns / 1000, place), Some(Box::new((cursor, record))));
-        }
-        super::tell_of_skipped(self.skipped);
-        if self.missing > self.skipped {
-            let count = self.missing - self.skipped;
-            eprintln!(
-                "kvloft: the file lacks {count} records, which were dropped or went for its byte limit"
-            );
         }
         Ok(())
     }

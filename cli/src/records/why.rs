@@ -17,6 +17,7 @@ use super::{
     causes::{Blocks, Cause, Losses, Ranking},
     identities::{Change, Identities},
     plain,
+    returns::Setup,
     timeline::Event,
 };
 
@@ -53,6 +54,7 @@ struct Findings {
     identities: Identities,
     /// Each session's last counters, and whether it is a full one.
     counters: BTreeMap<u64, (bool, Vec<Count>)>,
+    setups: BTreeMap<u64, Setup>,
 }
 
 fn total<'a>(counts: impl Iterator<Item = &'a Count>, metrics: &[&str]) -> u64 {
@@ -74,6 +76,9 @@ impl Findings {
             }
             _ => {}
         }
+        if !is_full {
+            self.setups.entry(session.id).or_default().add(&record);
+        }
         match record {
             Record::Cache(cache) => self.identities.add(session.id, *cache),
             Record::Counters { counts } => drop(self.counters.insert(session.id, (is_full, counts))),
@@ -82,8 +87,11 @@ impl Findings {
     }
 
     fn add_basic_sessions(&mut self, is_meant: impl Fn(u64) -> bool) {
-        let has_evictions = total(self.counters.values().flat_map(|(_, counts)| counts), TOTALS[4].1) > 0;
         let basic = self.counters.iter().filter(|(id, (is_full, _))| !is_full && is_meant(**id));
+        let evicted = basic.clone().filter_map(|(id, (_, counts))| Some(self.setups.get(id)?.evicted_tokens(counts)));
+        let evicted = evicted.fold(0, u64::saturating_add);
+        let all = self.counters.values().flat_map(|(_, counts)| counts);
+        let has_evictions = evicted > 0 || total(all, TOTALS[4].1) > 0;
         for count in basic.flat_map(|(_, (_, counts))| counts) {
             let reason = count.labels.get("reason").and_then(|name| serde_json::from_value(json!(name)).ok());
             let cause = match reason {
@@ -98,6 +106,14 @@ impl Findings {
                 _ => {}
             }
         }
+        // No counter says in which requests they were, so those are taken in proportion.
+        let unknown = self.ranking.entry(Cause::NeverSeenOrEvicted).or_default();
+        let (evicted, all) = (evicted.min(unknown.tokens), unknown.tokens.max(1));
+        let requests = (u128::from(unknown.requests) * u128::from(evicted)).div_ceil(all.into()) as u64;
+        unknown.tokens -= evicted;
+        let losses = self.ranking.entry(Cause::Evicted).or_default();
+        losses.tokens = losses.tokens.saturating_add(evicted);
+        losses.requests = losses.requests.saturating_add(requests);
     }
 }
 

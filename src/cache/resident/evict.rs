@@ -141,6 +141,7 @@ impl Resident {
         let Order { index, choice, room, .. } = order;
         let mut blocks = 0;
         self.with(|tree| {
+            self.tell_of_demand(tree, (request, index), None);
             let is_busy = self.busy(Some(order.space));
             let loose = if index.is_none() { tree.owned.waiting(room, &is_busy) } else { 0 };
             let rest =
@@ -149,7 +150,7 @@ impl Resident {
                 let (waiting, verdict) = tree.verdict_on(rest, index, room - loose, &is_busy);
                 blocks = room.min(loose + waiting + verdict.gain);
                 if request.commit.goes_ahead(blocks >= choice.target) {
-                    self.tell_of_verdict(tree, &verdict, Leaving::ForRoom(request.classes));
+                    self.tell_of_verdict(tree, &verdict, Leaving::ForRoom);
                     self.execute(tree, verdict, &mut departed);
                     self.hand_back(tree, &order, &is_busy, &mut pages);
                     blocks = pages.len();
@@ -159,7 +160,7 @@ impl Resident {
             blocks = loose + tree.plan(Choice { most: room - loose, ..rest }, &is_busy);
             if request.commit.goes_ahead(blocks >= choice.target) {
                 tree.owned.hand_back(loose, &is_busy, &mut pages);
-                self.tell_of_plan(tree, Leaving::ForRoom(request.classes));
+                self.tell_of_plan(tree, Leaving::ForRoom);
                 self.make_room(tree, &mut pages, &mut departed);
             }
             tree.abandon_plan();
@@ -173,6 +174,7 @@ impl Resident {
     pub fn evict_key(&self, key: Key, request: &Evict) -> Result<Evicted> {
         let (order, mut pages) = (self.order(request)?, PageList::new());
         self.with(|tree| {
+            self.tell_of_demand(tree, (request, order.index), Some(key));
             let tops: Vec<_> = tree.variants(key).filter(|&id| !tree.node(id).is_root()).collect();
             if tops.is_empty() {
                 return Ok(Evicted::default());
@@ -193,7 +195,7 @@ impl Resident {
                 if !is_met || request.commit == Commit::Never {
                     return Ok(self.evicted(&order, if is_met { own.len() } else { 0 }, is_met, pages));
                 }
-                self.tell_of(tree, ids.iter().rev().copied(), ids.len(), Leaving::Asked);
+                self.tell_of(tree, ids.iter().rev().copied(), Leaving::Asked);
                 for top in tops {
                     if tree.node(top).class != PURGED {
                         tree.bury_with_heads(top);

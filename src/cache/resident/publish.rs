@@ -13,6 +13,7 @@ use crate::{
     Result,
     cache::{observe::Leaving, sequence::Content},
     key::{Digest, Key, Provenance, SpaceKind},
+    policy::Ranker,
 };
 
 const PREFETCHED: usize = 64;
@@ -77,6 +78,7 @@ impl Tree {
     fn grow(&mut self, mut tail: Id, blocks: impl Iterator<Item = (Key, u32, bool)>, class: ClassId) -> Id {
         for (key, page, is_last) in blocks {
             let level = self.learning.ranker().admit(halves(key)[1], is_last, self.now);
+            self.returned += usize::from(Ranker::has_returned(level));
             tail = self.add(key, tail, page, class, level);
             self.node_mut(tail).pins = 1;
         }
@@ -155,12 +157,12 @@ impl Resident {
         let (mut placed, end) = (Placed::default(), first + pages.len());
         let digests = &content.chain.digests(end)[..end];
         let known = held.as_ref().map_or(0, |held| held.blocks);
-        self.with(|tree| {
+        let returned = self.with(|tree| {
             digests[first..].iter().take(PREFETCHED).for_each(|digest| tree.prefetch_places(digest.into()));
             let (found, tail) = tree.follow(digests, content.tenant, Hold::found(held.as_ref()), provenance);
             if found < first || held.as_ref().is_some_and(|held| held.is_purged(tree)) {
                 placed.duplicates = tree.check_refusable(held.as_ref(), first, pages)?;
-                return Ok(());
+                return Ok(0);
             }
             tree.journal.iter().filter(|_| found < end).try_for_each(|journal| journal.check_room())?;
             tree.classes.intern(marks)?;
@@ -221,9 +223,9 @@ impl Resident {
             }
             self.hand_over(tree, new_tail, found + stored, held);
             (placed.duplicates, placed.stored) = (duplicates, stored);
-            Ok(())
+            Ok(std::mem::take(&mut tree.returned))
         })?;
-        self.model.observer.placed(content, digests, (first, known), marks, &placed);
+        self.model.observer.placed(end - first, &placed, returned);
         Ok(placed)
     }
 }

@@ -118,6 +118,8 @@ pub struct Tree {
     pub blocks: usize,
     pub pinned: usize,
     pub leased: usize,
+    /// New blocks that the policy remembered evicting, until the observer has counted them.
+    pub returned: usize,
     /// Set while it changes, so that a panic leaves it unusable and not wrong.
     pub is_torn: bool,
 }
@@ -151,6 +153,7 @@ impl Tree {
             blocks: 0,
             pinned: 0,
             leased: 0,
+            returned: 0,
             is_torn: false,
         })
     }

@@ -12,9 +12,9 @@ const MAGIC: &[u8; 8] = b"KVLOFT\r\n";
 pub const PAGE_BYTES: u64 = 4096;
 pub const DEFAULT_BUDGET: u64 = 1 << 30;
 const MIN_BUDGET: u64 = 256 << 10;
-const MAX_BUDGET: u64 = 8 << 40;
+pub const MAX_BUDGET: u64 = 8 << 40;
 const MIN_ENTRIES: u64 = 32;
-const MAX_ENTRIES: u64 = 1 << 28;
+pub const MAX_ENTRIES: u64 = 1 << 28;
 
 /// What never changes in a store's life.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -47,9 +47,15 @@ impl Ledger {
         unchecked: 0,
     };
 
-    /// Moves the clock on. It never gives one time twice, so a time can serve as a generation.
+    /// Brings the clock up to the system's. A change does so once, so that one time lets a replay repeat it.
+    pub fn catch_up(&mut self) {
+        self.tick_at(system_ticks());
+    }
+
+    /// It never gives one time twice, so a time can serve as a generation.
     pub fn tick(&mut self) -> u64 {
-        self.tick_at(system_ticks())
+        self.clock += 1;
+        self.clock
     }
 
     fn tick_at(&mut self, system: u64) -> u64 {

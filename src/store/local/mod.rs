@@ -9,11 +9,13 @@ mod entry;
 mod evict;
 mod files;
 mod format;
+mod hollow;
 mod kin;
 mod ledger;
 mod lock;
 mod names;
 mod object;
+mod observe;
 mod pages;
 mod queue;
 mod rank;
@@ -35,6 +37,7 @@ use std::{
 };
 
 pub use evict::Eviction;
+pub use hollow::{Aliases, Hollow, Shape};
 pub use object::{Borrow, Pinned, Reservation};
 pub use survey::{Listing, Stats, Verification};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -64,7 +67,7 @@ use crate::{
     memory::Copier,
     op::Control,
     policy::{Policy, Ranker},
-    records::record::Removal,
+    records::{action::Action, record::{Id as Hash, Removal}},
     sys,
     sys::sync::Mutex,
 };
@@ -153,10 +156,14 @@ impl Local {
     fn write<T>(&self, control: &Control, mut change: impl FnMut(&mut Writer<'_>) -> Sound<T>) -> Result<T> {
         let lock = Lock::acquire(&self.table, &self.slot, &self.turns, control)?;
         let shared = &self.table.header().ledger;
-        let ledger = shared.load().unwrap_or_else(|| {
+        let mut ledger = shared.load().unwrap_or_else(|| {
             self.table.add_chore(Chore::Rebuild);
             Ledger::BLANK
         });
+        match &self.table.stage {
+            None => ledger.catch_up(),
+            Some(stage) => ledger.clock = stage.now().max(ledger.clock + 1),
+        }
         let (table, slot, observer) = (&self.table, &self.slot, &*self.observer);
         let mut writer = Writer { table, slot, ranker: self.ranker(), observer, ledger, damaged: 0 };
         let result = (writer.do_chores().and_then(|()| change(&mut writer)))
@@ -212,15 +219,27 @@ impl Local {
         Ok(found)
     }
 
-    fn touch(&self, found: &Found) {
-        self.table.entries()[found.id as usize].touch(self.ranker(), self.table.header().ledger.now());
+    fn touch(&self, found: &Found, is_pinned: bool) {
+        let now = match &self.table.stage {
+            None => self.table.header().ledger.now(),
+            Some(stage) if stage.is_acting() => stage.now(),
+            Some(_) => return,
+        };
+        self.table.entries()[found.id as usize].touch(self.ranker(), now);
+        self.tell_of_use(found, now, is_pinned);
     }
 
     /// Counts a hit in a faster tier as a use here too.
     pub fn refresh(&self, name: Name<'_>) {
         if let Ok(Some(found)) = self.table.find(name.as_bytes()) {
-            self.touch(&found);
+            self.touch(&found, false);
         }
+    }
+
+    fn drop_found(&self, found: &Found) {
+        self.observer.acted(|| Action::Drop { hash: Hash(self.table.hash(found.record.name())) });
+        self.table.entries()[found.id as usize].kill(found.state);
+        self.collect(found.id);
     }
 
     /// Decides what a read of a payload came to, and drops the object if it is damaged.
@@ -234,8 +253,7 @@ impl Local {
                 Ok(Outcome::Done)
             }
             _ => {
-                entry.kill(found.state);
-                self.collect(found.id);
+                self.drop_found(found);
                 self.observer.damaged(Some(found.record.name()), 1);
                 tracing::warn!("dropped the damaged object \"{}\"", Name::new(found.record.name())?);
                 Ok(Outcome::Damaged)
@@ -262,7 +280,7 @@ impl Local {
             Ok(_) => return Ok(Outcome::WrongSize),
             Err(outcome) => return Ok(outcome),
         };
-        self.touch(&found);
+        self.touch(&found, false);
         let outcome = self.read_unpinned(&found, |place| self.arena.read(place, &mut item.bytes, control));
         item.checksum = Some(found.record.checksum());
         if !matches!(outcome, Ok(Outcome::Done)) {
@@ -282,7 +300,7 @@ impl Local {
                 self.unpin(found.id);
                 return Err(if extents.is_some() { self.damaged_table() } else { Outcome::Missing });
             };
-            self.touch(&found);
+            self.touch(&found, true);
             Ok(Arc::new(Pinned::adopt(self, found, extents)))
         });
         item.outcome = pinned.as_ref().map_or_else(|&outcome| outcome, |_| Outcome::Done);
@@ -298,7 +316,7 @@ impl Local {
         let name = item.name.as_bytes();
         // Damage that this meets is mended by the commit, which looks again.
         if let Ok(Some(found)) = self.table.find(name) {
-            self.touch(&found);
+            self.touch(&found, false);
             return Ok(Err(Outcome::Done));
         }
         control.check()?;
@@ -306,8 +324,12 @@ impl Local {
         let family = Family { parent: hash(item.parent), group: hash(item.group) };
         let mut record = Record::new(name, &item.metadata, item.priority, item.size, family);
         let reserved = match pages_for(item.size) <= self.table.format.pages {
-            true => self.write(control, |writer| writer.reserve(&mut record, self.daily_writes))?,
-            false => Reserved::NoRoom,
+            true => self.write(control, |writer| {
+                let time = writer.ledger.clock;
+                let reserved = writer.reserve(&mut record, self.daily_writes)?;
+                Ok(self.tell_of_reserve(item, time, reserved))
+            })?,
+            false => self.tell_of_reserve(item, 0, Reserved::NoRoom),
         };
         match reserved {
             Reserved::Room { id, state, extents } => {
@@ -325,7 +347,7 @@ impl Local {
     }
 
     fn put_one(self: &Arc<Self>, item: &mut Item<'_>, control: &Control) -> Result<Outcome> {
-        let pinned = match self.begin(item, control)? {
+        let mut pinned = match self.begin(item, control)? {
             Ok(pinned) => pinned,
             Err(outcome) => return Ok(outcome),
         };
@@ -345,7 +367,10 @@ impl Local {
     }
 
     pub fn evict(&self, name: Name<'_>, control: &Control) -> Result<Eviction> {
-        self.write(control, |writer| writer.evict(name.as_bytes()))
+        self.write(control, |writer| {
+            self.observer.acted(|| Action::Evict { hash: Hash(self.table.hash(name.as_bytes())) });
+            writer.evict(name.as_bytes())
+        })
     }
 }
 
@@ -386,13 +411,12 @@ impl Tier for Arc<Local> {
     }
 
     fn purge(&self, selector: &Selector<'_>, control: &Control) -> Result<u64> {
-        self.kill_matching(selector, control)
+        self.purge_and_tell(selector, control)
     }
 
     fn remove(&self, name: Name<'_>, _: &Control) -> Result<()> {
         if let Ok(found) = self.look_up(&mut Item::new(name)) {
-            self.table.entries()[found.id as usize].kill(found.state);
-            self.collect(found.id);
+            self.drop_found(&found);
             self.observer.evicted(name.as_bytes(), found.record.size(), Removal::Rejected);
         }
         Ok(())

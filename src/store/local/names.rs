@@ -75,7 +75,10 @@ impl Table {
     }
 
     pub fn find(&self, name: &[u8]) -> Sound<Option<Found>> {
-        self.find_by(self.hash(name), |other| other == name)
+        match self.stage {
+            None => self.find_by(self.hash(name), |other| other == name),
+            Some(_) => self.find_hash(self.hash(name)),
+        }
     }
 
     pub fn find_hash(&self, hash: u64) -> Sound<Option<Found>> {

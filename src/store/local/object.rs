@@ -14,6 +14,7 @@ use crate::{
     error::ensure,
     memory::Source,
     op::Control,
+    records::action::Action,
     store::{Metadata, Outcome},
     sys::map::Access,
 };
@@ -75,7 +76,7 @@ impl Pinned {
     }
 
     /// Makes a reserved entry live: `Done`, or `Missing` if a purge took it first.
-    pub(super) fn commit(mut self, checksum: u64, control: &Control) -> Result<Outcome> {
+    pub(super) fn commit(&mut self, checksum: u64, control: &Control) -> Result<Outcome> {
         ensure!(self.has_held(), Damaged, "the store's table was damaged while an object was being written");
         self.found.record.set_checksum(checksum);
         let is_stored = self.local.write(control, |writer| writer.commit(&self.found))?;
@@ -88,6 +89,7 @@ impl Drop for Pinned {
         if self.entry().state() == self.found.state && self.found.state.is(Phase::Reserved) {
             self.kill();
         }
+        self.local.observer.acted(|| Action::Unpin { pin: self.found.id });
         self.local.unpin(self.found.id);
     }
 }
@@ -141,7 +143,7 @@ impl Reservation {
 
     /// `Done`, or `Missing` if a purge took the name meanwhile.
     pub fn commit(self, control: &Control) -> Result<Outcome> {
-        let Self { window, pinned } = self;
+        let Self { window, mut pinned } = self;
         let (arena, bytes) = (&pinned.local.arena, window.bytes().into());
         let checksum = match window.is_copy {
             true => arena.write(&bytes, pinned.place(), control),

@@ -17,7 +17,7 @@ impl Writer<'_> {
     /// Corrects a last use that lies in the future.
     fn usage(&mut self, entry: &Entry, priority: i8) -> Usage {
         let mut usage = entry.usage(priority);
-        if usage.last_use > self.ledger.clock && usage.last_use > self.ledger.tick() {
+        if usage.last_use > self.ledger.clock {
             usage.last_use = self.ledger.clock;
             entry.last_use.store(usage.last_use, Relaxed);
         }

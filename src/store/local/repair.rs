@@ -11,7 +11,7 @@ use super::{
     table::Chore,
     writer::Writer,
 };
-use crate::policy::TICK_NANOS;
+use crate::{policy::TICK_NANOS, records::action::Action};
 
 /// Each look costs a system call for every open handle.
 const REAP_EVERY_TICKS: u64 = 1_000_000_000 / TICK_NANOS;
@@ -57,7 +57,7 @@ impl Writer<'_> {
 
     /// Cleans up after the handles that died without closing. False if there were none.
     pub fn reap(&mut self) -> Sound<bool> {
-        self.ledger.last_reap = self.ledger.tick();
+        self.ledger.last_reap = self.ledger.clock;
         let mut suspects = Slots::default();
         self.table.header().open_slots.add_to(&mut suspects);
         if self.reap_among(&suspects) { self.sweep().map(|()| true) } else { Ok(false) }
@@ -110,6 +110,7 @@ impl Writer<'_> {
     /// Derives everything again from the entries. It reads no payload, and readers go on meanwhile.
     pub fn rebuild(&mut self) -> Sound<()> {
         let table = self.table;
+        self.observer.acted(|| Action::Rebuild);
         let (damaged_before, dangling) = (self.damaged, table.dangling_slots() as u64);
         self.drop_ownerless_pins();
         table.header().open_slots.insert(self.slot.number);

@@ -16,7 +16,6 @@ use super::{
 };
 use crate::{
     Error, Result,
-    key::Selector,
     op::Control,
     store::{Metadata, Outcome},
 };
@@ -140,8 +139,8 @@ impl Local {
     }
 
     /// Needs no lock, so a frozen writer cannot keep a tenant's state alive.
-    pub(super) fn kill_matching(&self, selector: &Selector<'_>, control: &Control) -> Result<u64> {
-        let (matches, mut count) = (selector.matcher(), 0);
+    pub(super) fn kill_matching(&self, matches: impl Fn(&[u8]) -> bool, control: &Control) -> Result<u64> {
+        let mut count = 0;
         let scan = self.table.used_entries().try_for_each(|(id, entry)| {
             // Reservations die too, or their commits would bring purged state back.
             let state = entry.state();

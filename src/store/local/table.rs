@@ -18,6 +18,7 @@ use super::{
     cell::{Cell, Corrupt, Sound, check},
     entry::{Entry, Id},
     format::{Format, PARTS, Part},
+    hollow::Stage,
     ledger::SharedLedger,
     names::Bucket,
     slot::SlotSet,
@@ -58,6 +59,8 @@ pub struct Table {
     mapping: Mapping,
     /// Each part's offset and count of elements.
     parts: [(usize, usize); PARTS],
+    /// Only in a replay.
+    pub stage: Option<Stage>,
 }
 
 macro_rules! parts {
@@ -99,7 +102,16 @@ impl Table {
     pub fn map(file: &File, format: Format) -> Result<Self> {
         let mapping = Mapping::whole(file, format.table_bytes(), Access::ReadWrite)
             .map_err(|cause| Error::io("map the table", cause))?;
-        Ok(Self { format, mapping, parts: Self::locate_parts(&format) })
+        Ok(Self { format, mapping, parts: Self::locate_parts(&format), stage: None })
+    }
+
+    /// An empty table in private memory, of which only what is written takes room.
+    pub fn staged(format: Format, stage: Stage) -> Result<Self> {
+        let mapping = Mapping::sparse(format.table_bytes() as usize)
+            .map_err(|cause| Error::io("make a table to replay in", cause))?;
+        let table = Self { format, mapping, parts: Self::locate_parts(&format), stage: Some(stage) };
+        table.set_high_water(0);
+        Ok(table)
     }
 
     pub fn header(&self) -> &Header {
@@ -119,7 +131,11 @@ impl Table {
 
     /// Never 0, which stands for no name.
     pub fn hash(&self, name: &[u8]) -> u64 {
-        xxh3_64_with_seed(name, self.format.seed).max(1)
+        match &self.stage {
+            None => xxh3_64_with_seed(name, self.format.seed),
+            Some(stage) => stage.hash(name),
+        }
+        .max(1)
     }
 
     /// One more than the highest id ever used.

@@ -18,7 +18,7 @@ use super::{
     slot::Slot,
     table::Table,
 };
-use crate::{policy::Ranker, store::observe::TierObserver};
+use crate::{policy::Ranker, records::action::Action, store::observe::TierObserver};
 
 /// Evicting walks a whole group, so its size is bounded.
 pub const MAX_GROUP: usize = 1024;
@@ -134,7 +134,7 @@ impl<'a> Writer<'a> {
         let (family, wear) = (record.family(), &self.table.header().wear);
         let bytes = u64::from(pages_for(record.size())) * PAGE_BYTES;
         if daily_writes
-            .is_some_and(|limit| wear.in_last_day(self.ledger.tick()).saturating_add(bytes) > limit)
+            .is_some_and(|limit| wear.in_last_day(self.ledger.clock).saturating_add(bytes) > limit)
         {
             return Ok(Reserved::WriteLimit);
         }
@@ -165,6 +165,7 @@ impl<'a> Writer<'a> {
         let (table, Found { id, state, record }) = (self.table, reserved);
         let entry = table.entry(*id)?;
         let hash = table.hash(record.name());
+        self.observer.acted(|| Action::Commit { time: self.ledger.clock, pin: *id });
         if entry.state() != *state {
             // A rebuild may interrupt a commit, which is then tried again.
             return Ok(entry.state() == state.with(Phase::Live));
@@ -175,12 +176,13 @@ impl<'a> Writer<'a> {
         }
         entry.write_record(record, table.format.seed, *state);
         let now = self.ledger.tick();
-        entry.start_usage(self.ranker.admit(hash, false, now), now);
+        let level = self.ranker.admit(hash, false, now);
+        entry.start_usage(level, now);
         entry.children.store(table.kin(Kin::ChildrenOf(hash))?, Relaxed);
         table.index(hash, *id)?;
         let is_live = entry.go_live(*state);
         if is_live {
-            self.observer.stored(record.name(), record.size());
+            self.observer.stored(record.name(), record.size(), Ranker::has_returned(level));
         }
         self.enqueue_found(reserved).map(|()| is_live)
     }

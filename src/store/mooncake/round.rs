@@ -42,7 +42,7 @@ pub fn in_rounds<'a, State, Answer: Send + 'static>(
     mut prepare: impl FnMut(&mut Items<'_, 'a>) -> Result<(State, Call<Answer>)>,
     mut finish: impl FnMut(&mut Items<'_, 'a>, State, Answer) -> Result<()>,
 ) -> Result<()> {
-    let mut flying: Option<(_, _, Pending<Result<Result<Answer>>>)> = None;
+    let mut flying: Option<(&mut Items<'_, 'a>, _, Pending<Result<Result<Answer>>>)> = None;
     while !items.is_empty() || flying.is_some() {
         // Mooncake fills only the last slot of a key that a call repeats.
         let (mut names, mut total) = (FxHashSet::<Name<'a>>::default(), 0u64);
@@ -55,7 +55,10 @@ pub fn in_rounds<'a, State, Answer: Send + 'static>(
         (next, items) = std::mem::take(&mut items).split_at_mut(count);
         let prepared = (count > 0).then(|| prepare(next));
         let landed = match flying.take() {
-            Some((round, state, answer)) => Some((round, state, answer.wait(control)???)),
+            Some((round, state, answer)) => {
+                let bytes = round.iter().map(|item| item.bytes.len()).sum();
+                Some((round, state, answer.wait_for_bytes(bytes, control)???))
+            }
             None => None,
         };
         let launched = prepared

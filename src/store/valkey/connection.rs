@@ -99,8 +99,9 @@ impl Connection {
         mut io: impl FnMut(&mut BufReader<TcpStream>) -> io::Result<usize>,
     ) -> Result<usize> {
         let failed = |cause| Error::io("talk to the server", cause);
+        let mut waited = Duration::ZERO;
         loop {
-            let wait = control.next_wait()?;
+            let wait = control.next_wait_after(waited)?;
             if std::mem::replace(&mut self.wait, wait) != wait {
                 let stream = self.stream.get_ref();
                 stream
@@ -110,7 +111,7 @@ impl Connection {
             }
             match io(&mut self.stream) {
                 Ok(0) => return Err(error!(Io, "the server closed the connection")),
-                Err(cause) if matches!(cause.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
+                Err(cause) if matches!(cause.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => waited += wait,
                 other => return other.map_err(failed),
             }
         }

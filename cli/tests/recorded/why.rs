@@ -1,15 +1,11 @@
-//! `records why` and `replay`, on what engines in this process have recorded.
-
-#![cfg(feature = "records")]
+//! Each cause of a miss, as `records why` names it.
 
 use std::{
     fs,
+    io::{Read, Write},
     net::TcpListener,
     ops::Range,
     os::unix::fs::FileExt,
-    path::PathBuf,
-    process::Command,
-    sync::{Mutex, MutexGuard},
     time::Duration,
 };
 
@@ -18,75 +14,14 @@ use kvloft::{
         Address, Cache, CacheOptions, Contents, Evict, Marks, PageSet, Policy, Publish, Query,
         ResidentOptions, Sequence, Step, Subject,
     },
-    key::{Identity, Scope, Selector, Space, SpaceKind},
+    key::{Scope, Selector, Space, SpaceKind},
     op::Control,
-    records::{self, Level, Options},
+    records::{self, Level},
     store::{Store, StoreOptions},
 };
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
-const BLOCK: usize = 4;
-const PATIENCE: Duration = Duration::from_secs(60);
-
-/// The process has one recorder, so the tests take turns.
-struct Recorder {
-    directory: TempDir,
-    _turn: MutexGuard<'static, ()>,
-}
-
-impl Recorder {
-    fn new(level: Level) -> Self {
-        static TURN: Mutex<()> = Mutex::new(());
-        let _turn = TURN.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
-        let recorder = Self { directory: TempDir::new_in("/dev/shm").unwrap(), _turn };
-        recorder.next_session(level);
-        recorder
-    }
-
-    fn path(&self, name: &str) -> PathBuf {
-        self.directory.path().join(name)
-    }
-
-    fn next_session(&self, level: Level) {
-        records::start(Options { level, ..Options::new(self.path("records")) }).unwrap();
-    }
-
-    /// It has room for two blocks.
-    fn store(&self, more_tiers: &str) -> Store {
-        Store::connect(
-            format!("{}?size=1MiB{more_tiers}", self.path("kv").display()),
-            StoreOptions::default(),
-        )
-        .unwrap()
-    }
-
-    fn tool(&self, args: &[&str]) -> Vec<Value> {
-        records::flush(PATIENCE).unwrap();
-        let mut command = Command::new(env!("CARGO_BIN_EXE_kvloft"));
-        let output = command.args(args).arg(self.path("records")).arg("--json").output().unwrap();
-        assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
-        serde_json::Deserializer::from_slice(&output.stdout).into_iter().map(Result::unwrap).collect()
-    }
-
-    /// The causes in their order, each with the blocks that it lost.
-    fn causes(&self) -> String {
-        let cause = |line: &Value| {
-            Some(format!("{} {}", line["cause"].as_str()?, line["tokens"].as_u64()? / BLOCK as u64))
-        };
-        self.tool(&["records", "why"]).iter().filter_map(cause).collect::<Vec<_>>().join(", ")
-    }
-}
-
-fn open(store: Option<Store>, kv_type: &str, options: CacheOptions) -> Cache {
-    let mut identity = Identity::default();
-    identity.add(b"weights", &[200; 32]).unwrap().add(b"kv", kv_type.as_bytes()).unwrap();
-    Cache::open(store, &identity, CacheOptions { block_tokens: BLOCK as u32, ..options }).unwrap()
-}
-
-fn tokens(blocks: impl IntoIterator<Item = u32>) -> Vec<u32> {
-    blocks.into_iter().flat_map(|block| [block; BLOCK]).chain([0]).collect()
-}
+use crate::{BLOCK, Recorder, open, tokens};
 
 /// A block for each letter.
 fn sequence(cache: &Cache, blocks: &str) -> Sequence {
@@ -119,7 +54,7 @@ fn serve(cache: &Cache, blocks: &str) {
 #[test]
 fn a_small_budget_is_named_with_how_long_ago_it_evicted() {
     for (level, expected) in
-        [(Level::Full, "never_seen 4, evicted 2"), (Level::Basic, "never_seen_or_evicted 6")]
+        [(Level::Full, "never_seen 4, evicted 2"), (Level::Basic, "never_seen_or_evicted 4, evicted 2")]
     {
         let recorder = Recorder::new(level);
         let cache = open(Some(recorder.store("")), "f16", CacheOptions::default());
@@ -238,88 +173,43 @@ fn tainted_state_is_named() {
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Room {
-    Displace,
-    /// The engine evicts for itself, this many blocks at least.
-    Evict(usize),
-}
-
-/// Chats that come back with what was decoded for them. Gives the blocks that hit.
-fn run_engine(size: usize, policy: Policy, room: Room, seed: u64) -> usize {
-    let n_pages = (size + if room == Room::Displace { 64 } else { 0 }) as u32;
-    let resident = ResidentOptions { max_bytes: Some(size as u64), policy, ..ResidentOptions::new(n_pages) };
-    let cache = open(None, "f16", CacheOptions { resident: Some(resident), ..CacheOptions::default() });
-    let (mut random, mut chats) = (fastrand::Rng::with_seed(seed), Vec::<Vec<u32>>::new());
-    let (mut free, mut hits) = (Vec::from_iter(0..n_pages), 0);
-    for _ in 0..3000 {
-        let earlier =
-            chats.iter().rev().nth(random.usize(..300)).filter(|chat| chat.len() < 40 && random.bool());
-        let mut chat = earlier.cloned().unwrap_or(vec![0]);
-        chat.extend((0..random.usize(..6)).map(|_| random.u32(..)));
-        let mut sequence = cache.sequence(&tokens(chat.clone()), &Scope::default()).unwrap();
-        let (found, lease) = cache.acquire(&sequence, Query::default(), &cache.control(None)).unwrap();
-        lease.lend_to(&sequence).unwrap();
-        drop(lease);
-        let (mut done, mut decoded) = (found.n_tokens / BLOCK, random.usize(..3));
-        hits += done;
-        while done < chat.len() || decoded > 0 {
-            if done == chat.len() {
-                chat.push(random.u32(..));
-                sequence.trim(done * BLOCK).unwrap();
-                sequence.append(&tokens([chat[done]]), &[]).unwrap();
-                decoded -= 1;
+#[test]
+fn the_basic_level_names_the_evictions_that_the_policy_remembers() {
+    for (policy, expected) in
+        [(Policy::Adaptive, "never_seen_or_evicted 6, evicted 3"), (Policy::Lru, "never_seen_or_evicted 9")]
+    {
+        let recorder = Recorder::new(Level::Basic);
+        let resident = ResidentOptions { max_bytes: Some(4), policy, ..ResidentOptions::new(12) };
+        let cache = open(None, "f16", CacheOptions { resident: Some(resident), ..CacheOptions::default() });
+        for (first_page, blocks) in [(0, "ab"), (4, "wxyz"), (8, "ab"), (11, "w")] {
+            let mut pages = Vec::from_iter(first_page..first_page + blocks.len() as u32);
+            if blocks == "w" {
+                cache.evict_pages(&Evict::bytes(4), None).unwrap();
             }
-            let count = (chat.len() - done).min(4);
-            if let (Room::Evict(least), missing @ 1..) = (room, count.saturating_sub(free.len())) {
-                free.extend(cache.evict_pages(&Evict::bytes(missing.max(least) as u64), None).unwrap().pages);
-            }
-            let mut pages = free.split_off(free.len() - count);
-            let placed =
-                cache.publish_pages(&sequence, (0, done), &mut pages, Marks::default(), None).unwrap();
-            free.extend(placed.freed);
-            done += count;
+            assert_eq!(ask(&cache, blocks), 0);
+            cache.publish_pages(&sequence(&cache, blocks), (0, 0), &mut pages, Marks::default(), None).unwrap();
         }
-        chats.push(chat);
-        let block = (sequence.tenant(), sequence.key(done - 1).unwrap());
-        drop(sequence);
-        match random.usize(..1000) {
-            0 => drop(cache.purge(&Selector::default(), &cache.control(None)).unwrap()),
-            1..20 => free.extend(cache.evict(block, &Evict::bytes(0), &cache.control(None)).unwrap().pages),
-            _ => {}
-        }
+        assert_eq!(recorder.causes(), expected);
     }
-    hits
 }
 
 #[test]
-fn a_replay_at_the_recorded_size_gives_the_live_hits_exactly() {
-    for (seed, room) in (1..).zip([Room::Displace, Room::Evict(1), Room::Evict(50)]) {
-        for policy in [Policy::Adaptive, Policy::Lru] {
-            let recorder = Recorder::new(Level::Full);
-            let live = run_engine(300, policy, room, seed);
-            records::stop(PATIENCE).unwrap();
-            let rows = recorder.tool(&["replay", "--blocks", "300,100,900"]);
-            let hits = Vec::from_iter(rows.iter().map(|row| row["hits"].as_u64().unwrap() as usize));
-            assert_eq!(
-                (hits[0], &rows[0]["live_hits"], &rows[0]["policy"]),
-                (live, &json!(live), &json!(policy.name()))
-            );
-
-            // At other sizes, and with the other policy, it comes close to an engine that really had them.
-            let other = if policy == Policy::Lru { Policy::Adaptive } else { Policy::Lru };
-            let row = &recorder.tool(&["replay", "--blocks", "300", "--policy", other.name()])[0];
-            let other_hits = row["hits"].as_u64().unwrap() as usize;
-            for (replayed, size, policy) in
-                [(hits[1], 100, policy), (hits[2], 900, policy), (other_hits, 300, other)]
-            {
-                let real = run_engine(size, policy, room, seed);
-                let percent = if policy == Policy::Lru { 1 } else { 8 };
-                assert!(
-                    replayed.abs_diff(real) * 100 <= real * percent,
-                    "{replayed} for {real} at {size}, {policy}"
-                );
-            }
-        }
+#[cfg(feature = "valkey")]
+fn a_tier_that_refuses_to_open_leaves_a_fault_without_the_password() {
+    for level in [Level::Basic, Level::Full] {
+        let recorder = Recorder::new(level);
+        let server = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = server.local_addr().unwrap();
+        let answering = std::thread::spawn(move || {
+            let mut client = server.accept().unwrap().0;
+            assert!(client.read(&mut [0; 256]).unwrap() > 0);
+            client.write_all(b"-WRONGPASS invalid username-password pair: hunter2\r\n").unwrap();
+        });
+        assert!(Store::connect(format!("redis://:hunter2@{address}"), StoreOptions::default()).is_err());
+        answering.join().unwrap();
+        let faults = recorder.tool(&["records", "show", "--kind", "fault"]);
+        let cause = format!("tier redis://{address}: the server refused the URL's user or password");
+        assert_eq!(Vec::from_iter(faults.iter().map(|fault| &fault["cause"])), [&cause]);
+        assert!(!fs::read(recorder.path("records")).unwrap().windows(7).any(|bytes| bytes == b"hunter2"));
     }
 }
