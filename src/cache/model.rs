@@ -18,6 +18,8 @@ pub(super) struct Model {
     pub identity: Digest,
     pub block_tokens: usize,
     pub spaces: Vec<Space>,
+    /// The first paged space, whose pages the resident blocks have.
+    pub spine: Option<usize>,
     pub observer: Observer,
 }
 
@@ -61,7 +63,9 @@ impl Model {
         }
         let identity = identity.digest(block_tokens, shards, spaces)?;
         let observer = Observer::new((&identity).into());
-        let model = Self { identity, block_tokens: block_tokens as usize, spaces: spaces.into(), observer };
+        let spine = spaces.iter().position(|space| space.kind == SpaceKind::Paged);
+        let model =
+            Self { identity, block_tokens: block_tokens as usize, spaces: spaces.into(), spine, observer };
         ensure!(model.stateful().count() > 0, Invalid, "the model has no space for the state of tokens");
         Ok(model)
     }

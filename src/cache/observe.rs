@@ -9,7 +9,7 @@ use std::{
 use super::{Cache, CacheOptions, Marks, Match, Model, Placed, Sequence, Stop, sequence::Content};
 use crate::{
     Error, ErrorKind,
-    key::{Digest, Identity, IdentityDigest, Key, SpaceKind},
+    key::{Digest, Identity, IdentityDigest, Key},
     op::Control,
     records::{
         Record, Source, is_full,
@@ -96,7 +96,7 @@ impl Observer {
             tally.add(cache::LOST.at(Miss::Missing as usize), (wanted - end) as u64);
         }
         if is_full() {
-            let has_paged = content.model.spaces.iter().any(|space| space.kind == SpaceKind::Paged);
+            let has_paged = content.model.spine.is_some();
             let request = Request {
                 handle: self.0.handle,
                 block_tokens: size as u32,

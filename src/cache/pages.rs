@@ -59,7 +59,7 @@ impl Cache {
         let control = self.control(timeout);
         let save = |space: usize| {
             let (store, spine, address) =
-                (self.store()?, self.resident()?.spine(), Address { space: space as u32, shard: 0 });
+                (self.store()?, self.model.spine, Address { space: space as u32, shard: 0 });
             let label = |block: &Departed| Label {
                 priority: block.priority,
                 ..self.label_to_put(block.tenant, (block.key, block.origin), block.parent, address)

@@ -5,7 +5,7 @@ use std::{ops::Range, sync::Arc};
 use super::{
     Address, Cache, Lease, Sequence,
     resident::{Leased, Lengths},
-    survey::{Found, Start, StoredPart, Survey, stop_at},
+    survey::{Found, StoredPart, Survey, stop_at},
 };
 use crate::{
     Result,
@@ -153,7 +153,7 @@ impl Cache {
         };
         let found = stored.unwrap_or(Found { by_tier: [own.resumable; MAX_TIERS], paged: own.paged, stop });
         let (blocks, size) = (found.blocks(), self.block_tokens());
-        let has_paged = self.resident.as_ref().is_none_or(|resident| resident.spine().is_some());
+        let has_paged = self.resident.is_none() || self.model.spine.is_some();
         Match {
             n_tokens: blocks * size,
             stop: match found.stop {
@@ -171,11 +171,11 @@ impl Cache {
     fn survey<'a>(
         &'a self,
         (sequence, wanted, control): (&'a Sequence, &'a Wanted, &'a Control),
-        Lengths { resumable, paged, .. }: Lengths,
+        own: Lengths,
         most: usize,
     ) -> Option<Survey<'a>> {
-        let store = self.store.as_ref().filter(|_| resumable < most)?;
-        Some(Survey::new((self, store, control), &sequence.content, wanted, Start { resumable, paged }, most))
+        let store = self.store.as_ref().filter(|_| own.resumable < most)?;
+        Some(Survey::new((self, store, control), &sequence.content, wanted, own, most))
     }
 
     /// Advice only: it pins nothing, refreshes nothing and reads no payload.
@@ -252,6 +252,7 @@ impl Cache {
             return Ok((Match::of(0, Stop::NotCacheable), lease));
         }
         let (resident, has_store) = (self.resident.as_ref(), self.store.is_some());
+        // The usual call of a paged engine, which has no parts to charge and no provenance to merge.
         if let Some(resident) = resident.filter(|_| !has_store && wanted.exact.is_none()) {
             let Leased { lengths, hold, mut provenance, .. } =
                 resident.lease(&sequence.content, (range.end, &wanted), &self.budget, false)?;
@@ -313,13 +314,12 @@ impl Cache {
     /// The provenance of a sequence that goes on from some blocks and the stored parts behind them.
     fn seed(&self, mut provenance: Provenance, parts: &[StoredPart], found: &Match) -> Provenance {
         let size = self.block_tokens();
-        let spine = self.model.spaces.iter().position(|space| space.kind == SpaceKind::Paged);
         let plain = Origin::default();
         if provenance.is_plain() && parts.iter().all(|part| part.origin == plain) {
             return provenance;
         }
         // With no paged space, the first space that has parts takes its place.
-        let leading = spine.or(parts.first().map(|part| part.space as usize));
+        let leading = self.model.spine.or(parts.first().map(|part| part.space as usize));
         let (blocks, others): (Vec<_>, Vec<_>) =
             parts.iter().partition(|part| Some(part.space as usize) == leading);
         let held_taint = provenance.tainted_from();

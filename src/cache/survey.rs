@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use rustc_hash::FxHashMap;
 
-use super::{Address, Cache, Stop, search::Wanted, sequence::Content};
+use super::{Address, Cache, Stop, resident::Lengths, search::Wanted, sequence::Content};
 use crate::{
     ErrorKind, Result,
     key::{Key, Origin, SpaceKind, Variant},
@@ -43,14 +43,6 @@ impl Found {
     }
 }
 
-/// What the caller has without the store, in blocks.
-#[derive(Clone, Copy)]
-pub struct Start {
-    pub resumable: usize,
-    /// Of the first paged space, or of all for a rank.
-    pub paged: usize,
-}
-
 pub struct StoredPart {
     pub space: u32,
     pub block: usize,
@@ -65,7 +57,8 @@ pub struct Survey<'a> {
     content: &'a Content,
     wanted: &'a Wanted,
     control: &'a Control,
-    start: Start,
+    /// What the caller has without the store. For a rank, `paged` is of all the paged spaces.
+    start: Lengths,
     most: usize,
     /// The answers so far, by space and by the number of their batch.
     places: FxHashMap<(usize, usize), Vec<Place>>,
@@ -88,7 +81,7 @@ impl<'a> Survey<'a> {
         (cache, store, control): (&'a Cache, &'a Store, &'a Control),
         content: &'a Content,
         wanted: &'a Wanted,
-        start: Start,
+        start: Lengths,
         most: usize,
     ) -> Self {
         Self {
@@ -126,9 +119,9 @@ impl<'a> Survey<'a> {
 
     /// The first block of a space that the store may be asked for.
     fn first_block(&self, space: usize) -> usize {
-        let is_spine = |resident: &Arc<super::Resident>| resident.spine() == Some(space);
+        let is_own = self.cache.resident.is_none() || self.content.model.spine == Some(space);
         match self.kind(space) {
-            SpaceKind::Paged if self.cache.resident.iter().all(is_spine) => self.start.paged,
+            SpaceKind::Paged if is_own => self.start.paged,
             SpaceKind::Paged if self.start.paged == self.start.resumable => self.start.resumable,
             _ => 0,
         }

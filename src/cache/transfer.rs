@@ -33,6 +33,12 @@ pub struct Saved {
     pub written: usize,
 }
 
+impl Saved {
+    fn failed(error: crate::Error) -> Self {
+        Self { prefix: Prefix { blocks: 0, result: Err(error) }, written: 0 }
+    }
+}
+
 /// Blocks to load, which stay pinned when their lease is released.
 pub struct Load {
     blocks: Vec<Arc<Pinned>>,
@@ -128,21 +134,25 @@ impl Cache {
         pages: &Pages<Access>,
         control: &Control,
     ) -> Saved {
-        let (Save { first_block, address, priority, after }, count) = (save, pages.numbers().len());
-        match self.prepare_save(sequence, &save, count).and_then(|stand_in| Ok((stand_in, self.store()?))) {
-            Ok((stand_in, store)) => {
-                let blocks = first_block..first_block + count;
-                self.model.observer.saving(&stand_in.content, blocks.clone(), priority);
-                let labels = self.labels(
-                    (&stand_in.content, &stand_in.progress.lock().provenance),
-                    blocks,
-                    address,
-                    priority,
-                );
-                save_blocks(store, &labels, pages, after, control)
-            }
-            Err(error) => Saved { prefix: Prefix { blocks: 0, result: Err(error) }, written: 0 },
+        match self.prepare_save(sequence, &save, pages.numbers().len()) {
+            Ok(stand_in) => self.save_prepared(&stand_in, save, pages, control),
+            Err(error) => Saved::failed(error),
         }
+    }
+
+    /// The rest of a save, for the stand-in that `prepare_save` gave.
+    pub(crate) fn save_prepared<Access>(
+        &self,
+        stand_in: &Sequence,
+        Save { first_block, address, priority, after }: Save,
+        pages: &Pages<Access>,
+        control: &Control,
+    ) -> Saved {
+        let blocks = first_block..first_block + pages.numbers().len();
+        self.model.observer.saving(&stand_in.content, blocks.clone(), priority);
+        let labels =
+            self.labels((&stand_in.content, &stand_in.progress.lock().provenance), blocks, address, priority);
+        self.store().map_or_else(Saved::failed, |store| save_blocks(store, &labels, pages, after, control))
     }
 
     /// One of the lease's parts for each page, from `first_part` on. A resident cache lets one request load a
@@ -166,7 +176,7 @@ impl Cache {
                     )
                 };
                 let turn = self.loads.try_take((lease.content.chain.key(block), space)).ok_or_else(busy)?;
-                let is_resident = resident.spine() == Some(space as usize)
+                let is_resident = self.model.spine == Some(space as usize)
                     && resident.has_block(&lease.content, &lease.provenance, &part.hold, block)?;
                 ensure!(
                     !is_resident,

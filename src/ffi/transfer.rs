@@ -103,7 +103,7 @@ pub unsafe extern "C" fn kvloft_cache_save(
             out_op,
         };
         launch.run(cache, move |cache, control| {
-            let Saved { prefix, written } = cache.save(&sequence, save, &pages, control);
+            let Saved { prefix, written } = cache.save_prepared(&sequence, save, &pages, control);
             let (n_good, n_copied) = (prefix.blocks as u32, written as u32);
             reply.write(kvloft_transfer_result { struct_size: 0, n_good, n_copied });
             prefix.result

@@ -128,12 +128,6 @@ impl Forecast {
         lifetimes
     }
 
-    /// The share of new entries, tails or not, that are ever used again.
-    pub fn reused_share_of_new(&self) -> f64 {
-        let of_new = |counts: &PerLevel| counts[..=NEW.into()].iter().sum::<f64>();
-        self.hits.0.last().map_or(0.0, of_new) / of_new(&self.uses).max(1.0)
-    }
-
     /// The share of all uses that would hit with these lifetimes and not with LRU's.
     pub fn gain(&self, lifetimes: PerLevel, lru: f64) -> f64 {
         (self.hits.total(lifetimes) - self.hits.total([lru; LEVELS])) / self.uses.iter().sum::<f64>().max(1.0)

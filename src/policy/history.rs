@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::{LEVELS, Tuner, Usage};
+use super::{LEVELS, Usage};
 
 const WAYS: usize = 4;
 const TIME_BITS: u32 = 45;
@@ -39,19 +39,13 @@ impl History<'_> {
         self.bucket(key).map_or(std::ptr::null(), |bucket| bucket.as_ptr())
     }
 
-    /// Takes the place of the key in its bucket that ranks lowest.
+    /// Pushes out the key that came into its bucket first. Keys are evicted by rank, so that ranks lowest.
     #[inline(always)]
-    pub fn insert(&self, key: u64, usage: Usage, now: u64, tuner: &Tuner) {
+    pub fn insert(&self, key: u64, usage: Usage) {
         let Some(bucket) = self.bucket(key) else { return };
-        // The way rides in the low bits, so that choosing takes no branch.
-        let staleness = |way: usize| {
-            let word = bucket[way].load(Relaxed);
-            let overdue = age(word, now).wrapping_sub(tuner.bonus(level(word))) as i64;
-            (if word == 0 { TIME_MASK as i64 } else { overdue }).wrapping_mul(WAYS as i64) | way as i64
-        };
-        let stalest = (0..WAYS).map(staleness).fold(i64::MIN, i64::max) as usize % WAYS;
         let word = mark(key) << MARK_SHIFT | (usage.level() as u64) << TIME_BITS | usage.last_use & TIME_MASK;
-        bucket[stalest].store(word, Relaxed);
+        let [first, second, third, _] = bucket.each_ref().map(|way| way.load(Relaxed));
+        bucket.iter().zip([word, first, second, third]).for_each(|(way, word)| way.store(word, Relaxed));
     }
 
     /// Forgets a key, and gives its usage when it was evicted.
@@ -60,9 +54,11 @@ impl History<'_> {
         let bucket = self.bucket(key)?;
         // One branch for all the ways.
         let is_its = |way: usize| usize::from(bucket[way].load(Relaxed) >> MARK_SHIFT == mark(key)) << way;
-        let slot = bucket.get((0..WAYS).map(is_its).sum::<usize>().trailing_zeros() as usize)?;
-        let word = slot.load(Relaxed);
-        slot.store(0, Relaxed);
+        let way = (0..WAYS).map(is_its).sum::<usize>().trailing_zeros() as usize;
+        let word = bucket.get(way)?.load(Relaxed);
+        for way in way..WAYS {
+            bucket[way].store(bucket.get(way + 1).map_or(0, |next| next.load(Relaxed)), Relaxed);
+        }
         Some(Usage { last_use: now.saturating_sub(age(word, now)), level: level(word) as u8, priority: 0 })
     }
 }

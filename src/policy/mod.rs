@@ -118,20 +118,36 @@ pub struct Ranker<'a> {
 }
 
 impl Ranker<'_> {
-    /// The level of an entry that is being stored. `key` is a well-mixed hash of its name, and `is_tail`
-    /// says that it is known to be the last of its sequence for now.
+    /// The level of an entry that is being stored. `key` is a well-mixed hash of its name.
+    #[inline]
+    pub fn admit(self, key: u64, now: u64) -> u8 {
+        let mut level = [0];
+        self.admit_chain([key].into_iter(), false, now, &mut level);
+        level[0]
+    }
+
+    /// As `admit` for each key of a chain. `ends` says that its last is the last of its sequence for now.
     #[inline(always)]
-    pub fn admit(self, key: u64, is_tail: bool, now: u64) -> u8 {
+    pub fn admit_chain(self, keys: impl Iterator<Item = u64>, ends: bool, now: u64, levels: &mut [u8]) {
+        levels.fill(NEW);
         if self.policy == Policy::Lru {
-            return NEW;
+            return;
         }
         self.tuner.count_admission(now);
-        if let Some(before) = History(self.history).take(key, now) {
-            return self.promote(before, now, false);
+        let (mut new, mut is_last_new) = (0, false);
+        for (key, level) in keys.zip(&mut *levels) {
+            let before = History(self.history).take(key, now);
+            is_last_new = before.is_none();
+            match before {
+                Some(before) => *level = self.promote(before, now, false),
+                None => new += 1,
+            }
         }
-        let level = if is_tail { NEW_TAIL } else { NEW };
-        self.tuner.count_use(level.into(), now);
-        level
+        if let Some(level) = levels.last_mut().filter(|_| ends && is_last_new) {
+            (*level, new) = (NEW_TAIL, new - 1);
+            self.tuner.count_uses(NEW_TAIL.into(), now, 1);
+        }
+        self.tuner.count_uses(NEW.into(), now, new);
     }
 
     /// What `admit` and `evict` will read for this key, for a caller to prefetch.
@@ -152,7 +168,7 @@ impl Ranker<'_> {
         let age = usage.age(now);
         let level = (usage.level().max(NEW.into()) + usize::from(!self.tuner.is_late(age))).min(LEVELS - 1);
         self.tuner.count_reuse(usage, now, is_hit);
-        self.tuner.count_use(level, now);
+        self.tuner.count_uses(level, now, 1);
         level as u8
     }
 
@@ -163,7 +179,7 @@ impl Ranker<'_> {
         if self.policy == Policy::Lru {
             return false;
         }
-        History(self.history).insert(key, usage, now, self.tuner);
+        History(self.history).insert(key, usage);
         self.tuner.count_eviction(usage, now, entries)
     }
 
@@ -172,8 +188,7 @@ impl Ranker<'_> {
     pub fn evict_alike(self, mut keys: impl Iterator<Item = u64>, usage: Usage, now: u64, entries: usize) {
         if let Some(first) = keys.next().filter(|_| self.policy != Policy::Lru) {
             self.evict(first, usage, now, entries);
-            let others =
-                keys.inspect(|&key| History(self.history).insert(key, usage, now, self.tuner)).count();
+            let others = keys.inspect(|&key| History(self.history).insert(key, usage)).count();
             self.tuner.count_more_evictions(usage, now, others as i32);
         }
     }
@@ -202,10 +217,12 @@ mod tests {
         let ranker = Ranker { policy: Policy::Adaptive, tuner: &tuner, history: &history };
         let (key, usage) = (rng.u64(..), Usage { last_use: 1, level: 3, priority: 0 });
         ranker.evict(key, usage, 2, 16);
-        assert_eq!([ranker.admit(key, true, 3), ranker.admit(key, true, 3)], [4, NEW_TAIL]);
+        let mut levels = [0; 3];
+        ranker.admit_chain([key; 3].into_iter(), true, 3, &mut levels);
+        assert_eq!(levels, [4, NEW, NEW_TAIL]);
         ranker.evict(key, usage, 4, 16);
         (5..250).for_each(|now| _ = ranker.evict(rng.u64(..), Usage { last_use: now, ..usage }, now, 16));
-        assert_eq!(ranker.admit(key, false, 250), NEW);
+        assert_eq!(ranker.admit(key, 250), NEW);
     }
 
     #[test]
@@ -223,7 +240,7 @@ mod tests {
                 let used = Usage { last_use: now, level: ranker.reuse(usage, now), ..usage };
                 assert!(ranker.rank(used) >= ranker.rank(usage));
                 assert_eq!(Usage::priority_of(ranker.rank(used)), usage.priority);
-                assert!(usize::from(ranker.admit(rng.u64(..), rng.bool(), now)) < LEVELS);
+                assert!(usize::from(ranker.admit(rng.u64(..), now)) < LEVELS);
                 ranker.evict(rng.u64(..), usage, now, rng.usize(..2000));
             }
         }

@@ -89,8 +89,8 @@ impl Shadow {
     }
 
     #[inline]
-    pub fn count_use(&self, now: u64) {
-        add(&self.epochs[LAST - usize::from(now < self.epochs[LAST].start())].keys, 1);
+    pub fn count_uses(&self, now: u64, uses: i32) {
+        add(&self.epochs[LAST - usize::from(now < self.epochs[LAST].start())].keys, uses);
     }
 
     /// Takes back the use before this one.
@@ -210,7 +210,7 @@ mod tests {
                 lru.remove(&before);
             }
             shadow.advance(now);
-            shadow.count_use(now);
+            shadow.count_uses(now, 1);
             lru.insert(now, key);
             held.insert(rank(key, now));
             if lru.len() > ROOM {

@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    LEVELS, NEW, Usage, add,
+    LEVELS, Usage, add,
     forecast::{AGES, Forecast, PerLevel, REACH, step_of},
     guard::Guard,
     shadow::{Shadow, resolution},
@@ -17,14 +17,14 @@ const WEIGHT: u32 = 16;
 /// Counts fade over this many turnovers. A turnover is as many evictions as the cache has entries.
 const MEMORY_TURNOVERS: f64 = 16.0;
 const TUNINGS_PER_TURNOVER: u64 = 4;
-const MIN_EVICTIONS_PER_TUNING: u64 = 256;
+const MIN_EVICTIONS_PER_TUNING: u64 = 512;
 const MIN_EVICTIONS_PER_REVIEW: u64 = 8;
 /// A smaller forecast gain in hit rate is taken for noise.
-const MIN_GAIN: f64 = 0.002;
-/// Reuse is rare if a smaller share of the new entries is ever used again.
-const RARE_REUSE: f64 = 0.4;
+const MIN_GAIN: f64 = 0.0005;
+/// The aims may ask for this many times the stake that the credit covers, since it grows while they pay.
+const STAKE_AHEAD: f64 = 1.5;
 /// An entry that stayed away for this many of LRU's lifetimes has not shown that it is worth keeping.
-const LATE_LIFETIMES: u64 = 6;
+const LATE_LIFETIMES: u64 = 4;
 
 /// What the policy has learnt of the traffic. Zeros rank as LRU does.
 ///
@@ -38,12 +38,9 @@ pub struct Tuner {
     lru_lifetime: AtomicU64,
     /// When the first use was counted.
     since: AtomicU64,
-    /// Not 0 if so at the last tuning.
-    is_reuse_rare: AtomicU64,
     evictions: AtomicU64,
-    /// That count at the last tuning, at the last reuse that the aims win over LRU, and at the next review.
+    /// That count at the last tuning, and at the next review.
     tuned_at: AtomicU64,
-    confirmed_at: AtomicU64,
     review_at: AtomicU64,
     last_eviction: AtomicU64,
     /// The sum of the evicted entries' ages less their bonuses, since the last tuning.
@@ -65,10 +62,8 @@ impl Default for Tuner {
             aims: Default::default(),
             lru_lifetime: 0.into(),
             since: 0.into(),
-            is_reuse_rare: 0.into(),
             evictions: 0.into(),
             tuned_at: 0.into(),
-            confirmed_at: 0.into(),
             review_at: 0.into(),
             last_eviction: 0.into(),
             eviction_ages: 0.into(),
@@ -82,9 +77,9 @@ impl Default for Tuner {
 }
 
 #[inline]
-fn count(counter: &AtomicU32) -> u32 {
+fn count(counter: &AtomicU32, times: u32) -> u32 {
     let before = counter.load(Relaxed);
-    counter.store(before.saturating_add(WEIGHT), Relaxed);
+    counter.store(before.saturating_add(WEIGHT.saturating_mul(times)), Relaxed);
     before
 }
 
@@ -109,10 +104,10 @@ impl Tuner {
     }
 
     #[inline(always)]
-    pub(super) fn count_use(&self, level: usize, now: u64) {
-        self.shadow.count_use(now);
-        self.guard.count_use();
-        match count(&self.uses[level]) {
+    pub(super) fn count_uses(&self, level: usize, now: u64, uses: u32) {
+        self.shadow.count_uses(now, uses as i32);
+        self.guard.count_uses(uses.into());
+        match count(&self.uses[level], uses) {
             0 if self.since.load(Relaxed) == 0 => self.since.store(now, Relaxed),
             0xf000_0000.. => self.fade(0.5),
             _ => {}
@@ -121,16 +116,10 @@ impl Tuner {
 
     #[inline]
     pub(super) fn count_reuse(&self, usage: Usage, now: u64, is_hit: bool) {
-        count(&self.reuses[step_of(usage.age(now) as i64 as f64)][usage.level()]);
+        count(&self.reuses[step_of(usage.age(now) as i64 as f64)][usage.level()], 1);
         self.shadow.count_reuse(usage.last_use, is_hit);
-        let past_horizon = self.shadow.horizon().saturating_sub(usage.last_use);
-        if is_hit == (past_horizon > 0) {
+        if is_hit == (usage.last_use < self.shadow.horizon()) {
             self.guard.count_difference(is_hit);
-        }
-        let aim = |level: usize| self.aims[level].load(Relaxed);
-        if past_horizon > 0 && (is_hit || past_horizon <= aim(usage.level()).saturating_sub(aim(NEW.into())))
-        {
-            self.confirmed_at.store(self.evictions.load(Relaxed), Relaxed);
         }
     }
 
@@ -172,20 +161,19 @@ impl Tuner {
         let since = |mark: &AtomicU64| evictions.wrapping_sub(mark.load(Relaxed));
         let stake = self.shadow.review(self.oldest.load(Relaxed), now);
         self.oldest.store(u64::MAX, Relaxed);
+        let credit = self.guard.credit(entries as i64);
         if self.guard.has_traffic_changed(entries as i64) {
             self.start_again();
         } else if since(&self.tuned_at) >= (entries / TUNINGS_PER_TURNOVER).max(MIN_EVICTIONS_PER_TUNING) {
-            self.tune(now, since(&self.tuned_at) as f64, entries as f64);
+            self.tune(now, since(&self.tuned_at) as f64, entries as f64, credit.max(0) as f64);
         }
 
-        let credit = self.guard.credit(entries as i64);
-        let is_exempt = credit > 0 && self.is_stake_mostly_safe(stake, entries);
-        let spare = if is_exempt { u64::MAX } else { (credit - stake).max(0) as u64 };
+        let spare = (credit - stake).max(0) as u64;
         let mut wait = resolution(entries);
         if credit > 0 && self.aims[LEVELS - 1].load(Relaxed) > 0 {
             // An eviction adds one key to the stake at most. And the horizon lags by the wait, which would
             // hide what a small stake wins.
-            let limit = (credit as u64 / 4).min(if spare > 0 { spare } else { u64::MAX });
+            let limit = (credit as u64 / 16).min(if spare > 0 { spare } else { u64::MAX });
             wait = wait.min(limit.max(MIN_EVICTIONS_PER_REVIEW));
         }
         self.review_at.store(evictions.wrapping_add(wait), Relaxed);
@@ -198,18 +186,6 @@ impl Tuner {
         }
         self.guard.set_scoring(stake > 0 || self.bonus(LEVELS - 1) != 0);
         has_fallen
-    }
-
-    /// Where reuse is rare, most of the stake is never lost, and waiting for the credit to cover it would
-    /// forgo much of the gain. That holds while the traffic stays as it is. Other traffic stops confirming
-    /// the aims, which must show well before its own entries are the next to be evicted.
-    fn is_stake_mostly_safe(&self, stake: i64, entries: u64) -> bool {
-        let until_next = entries.saturating_sub(stake.max(0) as u64);
-        let patience = if self.guard.lead() > 0 { until_next * 3 / 4 } else { until_next / 2 };
-        let confirmed_at = self.confirmed_at.load(Relaxed);
-        let is_confirmed =
-            confirmed_at != 0 && self.evictions.load(Relaxed).wrapping_sub(confirmed_at) <= patience;
-        is_confirmed && self.is_reuse_rare.load(Relaxed) != 0
     }
 
     fn start_again(&self) {
@@ -232,7 +208,7 @@ impl Tuner {
         }
     }
 
-    fn tune(&self, now: u64, evictions: f64, entries: f64) {
+    fn tune(&self, now: u64, evictions: f64, entries: f64, credit: f64) {
         let base = self.eviction_ages.swap(0, Relaxed) as f64 / evictions;
         let lifetimes: PerLevel = array::from_fn(|level| base + self.bonus(level) as f64);
         let before = self.lru_lifetime.load(Relaxed) as f64;
@@ -245,11 +221,10 @@ impl Tuner {
         let lru = if before > 0.0 { before * (latest / before).sqrt().sqrt() } else { latest };
         self.lru_lifetime.store(lru as u64, Relaxed);
 
-        // New entries give up their room only as far as that has been paying.
-        let trust = (32.0 * self.guard.lead().max(0) as f64 / entries).exp2();
-        let best = forecast.best_lifetimes(lru, lru / (1.5 * trust).min(REACH));
+        // The room that new entries give up is the stake. A little of it is best spent on few levels.
+        let given_up = STAKE_AHEAD * credit / entries;
+        let best = forecast.best_lifetimes(lru, lru * (1.0 - given_up).max(1.0 / REACH));
         let pays = forecast.gain(best, lru) >= MIN_GAIN;
-        self.is_reuse_rare.store((forecast.reused_share_of_new() < RARE_REUSE).into(), Relaxed);
         self.fade((-evictions / (entries * MEMORY_TURNOVERS)).exp());
         self.aim_at(if pays { best.map(|lifetime| (lifetime - best[0]) as u64) } else { [0; LEVELS] });
     }

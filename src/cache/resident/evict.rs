@@ -124,7 +124,7 @@ impl Resident {
     /// Hands back the pages of a space that hold nothing any more.
     fn hand_back(&self, tree: &mut Tree, order: &Order, is_busy: impl Fn(u32) -> bool, freed: &mut PageList) {
         let purged_only = Choice { target: 0, ..order.choice };
-        if self.spine.is_none() {
+        if self.model.spine.is_none() {
             tree.plan(Choice { most: usize::MAX, ..purged_only }, |_| false);
             tree.carry_out(false, &mut PageList::new());
         }

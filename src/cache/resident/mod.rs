@@ -70,8 +70,6 @@ pub(super) struct Resident {
     tree: Mutex<Tree>,
     pub options: ResidentOptions,
     model: Arc<Model>,
-    /// The first paged space, whose pages the tree's blocks have.
-    spine: Option<usize>,
     /// In blocks.
     pub capacity: usize,
     /// The most that the spaces which leases pin can hold.
@@ -90,7 +88,7 @@ impl Resident {
             Limit,
             "max_variants is {variants}; it must be 1 to {MAX_VARIANTS}"
         );
-        let spine = model.spaces.iter().position(|space| space.kind == SpaceKind::Paged);
+        let spine = model.spine;
         let (mut slots, mut leasable_bytes) = (Vec::new(), 0);
         for (index, space) in model.stateful().filter(|&(index, _)| Some(index) != spine) {
             let bytes =
@@ -121,7 +119,7 @@ impl Resident {
         let mut tree = Tree::new(Owned::new(n_pages)?, capacity, options.policy, model.block_tokens)?;
         (tree.slots, tree.journal) = (slots, options.events.then(Journal::new));
         let (tree, offloading) = (Mutex::new(tree), RwLock::default());
-        Ok(Self { tree, options, model, spine, capacity, leasable_bytes, offloading })
+        Ok(Self { tree, options, model, capacity, leasable_bytes, offloading })
     }
 
     #[inline(always)]
@@ -134,17 +132,13 @@ impl Resident {
         result
     }
 
-    pub fn spine(&self) -> Option<usize> {
-        self.spine
-    }
-
     /// Which of the tree's slots a space has, or `None` for the blocks' own pages.
     fn slots_of(&self, space: usize) -> Result<Option<usize>> {
-        if Some(space) == self.spine {
+        if Some(space) == self.model.spine {
             return Ok(None);
         }
         self.model.space(space as u32)?;
-        let mut others = self.model.stateful().filter(|&(index, _)| Some(index) != self.spine);
+        let mut others = self.model.stateful().filter(|&(index, _)| Some(index) != self.model.spine);
         let missing = || error!(Invalid, "space {space} holds encoder outputs, which are not resident");
         others.position(|(index, _)| index == space).map(Some).ok_or_else(missing)
     }
@@ -154,7 +148,7 @@ impl Resident {
     }
 
     fn block_bytes(&self, blocks: usize) -> u64 {
-        self.spine.map_or(0, |space| blocks as u64 * self.options.pages[space].page_bytes)
+        self.model.spine.map_or(0, |space| blocks as u64 * self.options.pages[space].page_bytes)
     }
 
     fn slot_bytes(&self, tree: &Tree, pages: impl Fn(&Slots) -> usize) -> u64 {

@@ -24,8 +24,17 @@ type Candidate = (u64, Id, bool);
 /// Blocks that are about to go, tails first. Their parents' counts of children are lowered already.
 #[derive(Default)]
 pub struct Plan {
-    victims: Vec<(Id, bool)>,
+    victims: Vec<Id>,
+    runs: Vec<Run>,
     candidates: BinaryHeap<Reverse<Candidate>>,
+}
+
+/// Victims that were used alike, each the parent of the one before.
+#[derive(Clone, Copy)]
+struct Run {
+    length: usize,
+    /// Whether the first is listed in its class.
+    is_listed: bool,
 }
 
 /// Which blocks an eviction may take. Purged ones are always taken, and first.
@@ -109,7 +118,7 @@ impl Tree {
 
     /// Plans to evict the lowest ranks, and says how many. `is_busy` is asked about pages.
     pub fn plan(&mut self, choice: Choice, is_busy: impl Fn(u32) -> bool) -> usize {
-        let Plan { mut victims, mut candidates } = std::mem::take(&mut self.plan);
+        let Plan { mut victims, mut runs, mut candidates } = std::mem::take(&mut self.plan);
         self.first_tails(&choice, true).for_each(|tail| candidates.push(tail));
         let mut spare = self.admitted_blocks(&choice).saturating_sub(choice.protected);
         while victims.len() < choice.most
@@ -124,15 +133,15 @@ impl Tree {
             } else {
                 choice.most.min(choice.target).min(victims.len() + spare)
             };
-            let (before, mut victim) = (victims.len(), (id, is_listed));
+            let (before, mut victim) = (victims.len(), id);
             // The blocks of one request mostly rank alike, and then go without being ranked.
             let exposed = loop {
-                let Node { key, page, parent, .. } = *self.node(victim.0);
+                let Node { key, page, parent, .. } = *self.node(victim);
                 if is_busy(page) {
                     break None;
                 }
                 victims.push(victim);
-                self.prefetch_beyond(victim.0, parent);
+                self.prefetch_beyond(victim, parent);
                 self.prefetch_places(key);
                 let node = self.node_mut(parent);
                 node.children -= 1;
@@ -144,8 +153,11 @@ impl Tree {
                 {
                     break Some(parent);
                 }
-                victim = (parent, false);
+                victim = parent;
             };
+            if victims.len() > before {
+                runs.push(Run { length: victims.len() - before, is_listed });
+            }
             if class != PURGED && victims.len() >= choice.target {
                 break;
             }
@@ -160,15 +172,16 @@ impl Tree {
             }
         }
         candidates.clear();
-        self.plan = Plan { victims, candidates };
+        self.plan = Plan { victims, runs, candidates };
         self.plan.victims.len()
     }
 
     /// Plans to evict up to `most` of these unpinned blocks, which are a whole subtree with heads first.
     pub fn plan_subtree(&mut self, ids: &[Id], most: usize) -> usize {
-        let tails_first = ids.iter().rev().take(most);
-        self.plan.victims.extend(tails_first.map(|&id| (id, self.nodes[id as usize].is_evictable())));
-        for &(id, _) in &self.plan.victims {
+        self.plan.victims.extend(ids.iter().rev().take(most));
+        let run = |&id: &Id| Run { length: 1, is_listed: self.nodes[id as usize].is_evictable() };
+        self.plan.runs.extend(self.plan.victims.iter().map(run));
+        for &id in &self.plan.victims {
             let parent = self.nodes[id as usize].parent;
             self.nodes[parent as usize].children -= 1;
         }
@@ -177,11 +190,12 @@ impl Tree {
 
     #[inline]
     pub fn planned(&self) -> impl ExactSizeIterator<Item = Id> {
-        self.plan.victims.iter().map(|&(id, _)| id)
+        self.plan.victims.iter().copied()
     }
 
     pub fn abandon_plan(&mut self) {
-        for (id, _) in self.plan.victims.drain(..) {
+        self.plan.runs.clear();
+        for id in self.plan.victims.drain(..) {
             let parent = self.nodes[id as usize].parent;
             self.nodes[parent as usize].children += 1;
         }
@@ -210,8 +224,8 @@ impl Tree {
     /// The planned blocks that were not purged, heads first.
     pub fn departing(&self) -> impl Iterator<Item = Departed> {
         let mut previous: Option<(Id, Tenant)> = None;
-        let live = self.plan.victims.iter().rev().filter(|(id, _)| self.node(*id).class != PURGED);
-        live.filter_map(move |&(id, _)| {
+        let live = self.plan.victims.iter().rev().filter(|&&id| self.node(id).class != PURGED);
+        live.filter_map(move |&id| {
             let known =
                 previous.filter(|(above, _)| *above == self.node(id).parent).map(|(_, tenant)| tenant);
             self.departure(previous.insert((id, known.unwrap_or_else(|| self.tenant(id)))).1, id, None)
@@ -228,48 +242,41 @@ impl Tree {
 
     /// Evicts what was planned. The policy learns only from evictions `for_room`.
     pub fn carry_out(&mut self, for_room: bool, freed: &mut PageList) {
-        let mut victims = std::mem::take(&mut self.plan.victims);
-        let (first, mut bereft) = (freed.len(), SmallVec::<[Id; 16]>::new());
-        // A loop of its own has no branch to mispredict, so its cache misses overlap.
-        let use_of =
-            |&(id, _): &(Id, bool)| (self.node(id).class, self.node(id).level, self.node(id).last_use);
-        for run in victims.chunk_by(|one, next| use_of(one) == use_of(next)).filter(|_| for_room) {
-            let keys = run
-                .iter()
-                .map(|&(id, _)| self.node(id).key)
-                .inspect(|&key| self.prefetch_first_in_bucket(key));
-            let first = self.node(run[0].0);
-            if first.class != PURGED {
-                self.learning.ranker().evict_alike(
-                    keys.map(|key| halves(key)[1]),
-                    first.usage(0),
-                    self.now,
-                    self.blocks,
-                );
-            }
-        }
-        self.blocks -= victims.len();
-        freed.resize(first + victims.len(), 0);
-        for (index, (page, &(id, is_listed))) in freed[first..].iter_mut().zip(&victims).enumerate() {
-            let node = &self.nodes[id as usize];
+        let (mut plan, mut bereft) = (std::mem::take(&mut self.plan), SmallVec::<[Id; 16]>::new());
+        let mut rest = &plan.victims[..];
+        freed.reserve(rest.len());
+        for &Run { length, is_listed } in &plan.runs {
+            let ids = rest.split_off(..length).expect("the runs add up to the victims");
+            let first = *self.node(ids[0]);
             if is_listed {
-                self.classes.unlist(id, node);
+                self.classes.unlist(ids[0], &first);
             }
-            if victims.get(index + 1).is_none_or(|next| next.0 != node.parent) {
-                bereft.push(node.parent);
+            // A loop of its own has no branch to mispredict, so its cache misses overlap.
+            if for_room && first.class != PURGED {
+                let keys = ids.iter().map(|&id| self.node(id).key);
+                let keys = keys.inspect(|&key| self.prefetch_first_in_bucket(key)).map(|key| halves(key)[1]);
+                self.learning.ranker().evict_alike(keys, first.usage(0), self.now, self.blocks);
             }
-            *page = node.page;
-            self.classes.get(node.class).blocks -= 1;
-            self.owned.flip(node.page);
-            let (key, was_live) = (node.key, node.class != PURGED);
-            self.free(id);
-            if was_live {
-                self.announce_removal(key);
+            freed.extend(
+                ids.iter().map(|&id| self.nodes[id as usize].page).inspect(|&page| self.owned.flip(page)),
+            );
+            self.classes.get(first.class).blocks -= length;
+            // The others' parents go with them.
+            self.unlink(ids[length - 1]);
+            bereft.push(self.node(ids[length - 1]).parent);
+            for &id in ids {
+                if first.class != PURGED {
+                    self.hide(id);
+                    self.announce_removal(self.node(id).key);
+                }
+                self.recycle(id);
             }
         }
+        self.blocks -= plan.victims.len();
         bereft.into_iter().for_each(|parent| self.settle(parent));
-        victims.clear();
-        self.plan.victims = victims;
+        plan.victims.clear();
+        plan.runs.clear();
+        self.plan = plan;
     }
 
     /// Hides a node and all behind it, pinned or not, and says how many lay behind it. Later evictions hand

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::{
     Departed, Hold, Marks, NO_PAGE, PageList, Resident,
     classes::ClassId,
@@ -74,9 +76,22 @@ impl Tree {
     }
 
     /// Adds blocks behind a pinned one, and moves its pin to the last of them.
-    fn grow(&mut self, mut tail: Id, blocks: impl Iterator<Item = (Key, u32, bool)>, class: ClassId) -> Id {
-        for (key, page, is_last) in blocks {
-            let level = self.learning.ranker().admit(halves(key)[1], is_last, self.now);
+    fn grow(
+        &mut self,
+        mut tail: Id,
+        (digests, pages): (&[Digest], &[u32]),
+        ends: bool,
+        class: ClassId,
+    ) -> Id {
+        let (keys, mut levels) =
+            (digests.iter().map(Key::from), SmallVec::<[u8; 256]>::from_elem(0, pages.len()));
+        self.learning.ranker().admit_chain(
+            keys.clone().map(|key| halves(key)[1]),
+            ends,
+            self.now,
+            &mut levels,
+        );
+        for ((key, &page), &level) in keys.zip(pages).zip(&levels) {
             tail = self.add(key, tail, page, class, level);
             self.node_mut(tail).pins = 1;
         }
@@ -118,7 +133,7 @@ impl Resident {
         let Some(index) = self.slots_of(space)? else {
             return self.publish_blocks(who, (first, pages), marks, first);
         };
-        if self.spine.is_none() {
+        if self.model.spine.is_none() {
             let (held, end) = (who.held.as_ref().map_or(0, |held| held.blocks), first + pages.len());
             let start = held.min(end - 1);
             self.publish_blocks(who, (start, &mut vec![NO_PAGE; end - start]), marks, first)?;
@@ -128,7 +143,7 @@ impl Resident {
 
     /// Hands back up to `most` pages, as many as `target` of them live ones of no higher priority.
     fn displace(&self, tree: &mut Tree, choice: Choice, freed: &mut PageList, departed: &mut Vec<Departed>) {
-        let is_busy = self.busy(self.spine);
+        let is_busy = self.busy(self.model.spine);
         if tree.is_hybrid() {
             let verdict =
                 tree.verdict_on(Choice { most: usize::MAX, ..choice }, None, choice.most, &is_busy).1;
@@ -203,10 +218,8 @@ impl Resident {
 
             let is_known = |digest: &&Digest| has_variants && tree.find((*digest).into()).is_some();
             let announced = found + digests[found..found + stored].iter().take_while(is_known).count();
-            let (class, last) = (tree.classes.intern(marks)?, content.chain.blocks());
-            let blocks = (found..).zip(&new[..stored]);
-            let blocks = blocks.map(|(block, &page)| (Key::from(&digests[block]), page, block + 1 == last));
-            let new_tail = tree.grow(tail, blocks, class);
+            let (class, ends) = (tree.classes.intern(marks)?, found + stored == content.chain.blocks());
+            let new_tail = tree.grow(tail, (&digests[found..found + stored], &new[..stored]), ends, class);
             if !provenance.is_plain() {
                 for (block, id) in (found..).zip(tree.last_of(new_tail, stored)) {
                     tree.set_origin(id, &provenance.origin((block + 1) * tree.block_tokens));

@@ -284,7 +284,7 @@ impl Tree {
 
     /// Takes a node out of its parent's list, and leaves the count of children.
     #[inline(always)]
-    fn unlink(&mut self, id: Id) {
+    pub fn unlink(&mut self, id: Id) {
         let Node { parent, next_sibling, previous_sibling, .. } = *self.node(id);
         if previous_sibling != NONE {
             self.node_mut(previous_sibling).next_sibling = next_sibling;
@@ -349,13 +349,9 @@ impl Tree {
         self.node_mut(before.expect("a node that is not hidden is in its bucket")).next_in_bucket = next;
     }
 
-    /// Frees a childless node that is not listed. Its parent's count of children is the caller's to lower.
+    /// Frees a node that is hidden, unlinked and not listed.
     #[inline(always)]
-    pub fn free(&mut self, id: Id) {
-        if self.node(id).class != PURGED {
-            self.hide(id);
-        }
-        self.unlink(id);
+    pub fn recycle(&mut self, id: Id) {
         self.node_mut(id).next_sibling = std::mem::replace(&mut self.first_free, id);
         // It looks pinned, so that settling it does nothing.
         self.node_mut(id).pins = 1;
@@ -367,7 +363,10 @@ impl Tree {
         if node.is_evictable() {
             self.classes.list(id, node);
         } else if node.children == 0 && node.pins == 0 {
-            self.free(id);
+            if node.class != PURGED {
+                self.hide(id);
+            }
+            self.recycle(id);
         }
     }
 

@@ -66,7 +66,8 @@ macro_rules! parts {
             let mut parts = [(0, 0); PARTS];
             $(
                 let (offset, count, size) = format.locate(Part::$part);
-                assert_eq!(size, size_of::<$element>());
+                // A lone element may leave some of its room unused.
+                assert!(size == size_of::<$element>() || (count == 1 && size > size_of::<$element>()));
                 parts[Part::$part as usize] = (offset, count);
             )*
             parts

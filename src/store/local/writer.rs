@@ -175,7 +175,7 @@ impl<'a> Writer<'a> {
         }
         entry.write_record(record, table.format.seed, *state);
         let now = self.ledger.tick();
-        entry.start_usage(self.ranker.admit(hash, false, now), now);
+        entry.start_usage(self.ranker.admit(hash, now), now);
         entry.children.store(table.kin(Kin::ChildrenOf(hash))?, Relaxed);
         table.index(hash, *id)?;
         let is_live = entry.go_live(*state);
