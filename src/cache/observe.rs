@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
-    key::{Digest, Identity, IdentityDigest, Key, Provenance, Space, SpaceKind, Tenant},
+    key::{Digest, Identity, IdentityDigest, Key, Provenance, Space, Tenant},
     op::Control,
     records::{
         Record, Source,
@@ -143,7 +143,7 @@ impl Observer {
             tally.add(cache::LOST.at(Miss::Missing as usize), (wanted - end) as u64);
         }
         if is_full() {
-            let has_paged = content.model.spaces.iter().any(|space| space.kind == SpaceKind::Paged);
+            let has_paged = content.model.spine.is_some();
             let request = Request {
                 handle: self.0.handle,
                 block_tokens: size as u32,

@@ -176,7 +176,7 @@ impl<'a> Writer<'a> {
         }
         entry.write_record(record, table.format.seed, *state);
         let now = self.ledger.tick();
-        let level = self.ranker.admit(hash, false, now);
+        let level = self.ranker.admit(hash, now);
         entry.start_usage(level, now);
         entry.children.store(table.kin(Kin::ChildrenOf(hash))?, Relaxed);
         table.index(hash, *id)?;
