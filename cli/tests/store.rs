@@ -143,3 +143,46 @@ fn a_purge_takes_one_tenant_or_one_identity() {
     assert_eq!(shell.json(0, &["purge", "kv", "--identity", &identities[0]])[0]["purged"], 2);
     assert_eq!(shell.json(0, &["ls", "kv", "--identity", &identities[1]]).len(), 2);
 }
+
+#[test]
+fn progress_is_shown_on_a_terminal_alone() {
+    let directory = tempfile::TempDir::new_in("/dev/shm").unwrap();
+    let slow_put = r#"(sleep 1; echo bytes) | "$KVLOFT" put 'kv?size=1MiB' name -"#;
+    let run = |program, args: &[&str]| {
+        let mut command = Command::new(program);
+        command.args(args).current_dir(&directory).env("KVLOFT", env!("CARGO_BIN_EXE_kvloft"));
+        let output = command.env("TERM", "xterm").env("SHELL", "/bin/sh").output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
+    };
+    assert_eq!(run("sh", &["-c", slow_put]), "");
+    assert!(run("script", &["-qec", slow_put, "/dev/null"]).contains("reading"));
+}
+
+#[test]
+#[cfg(feature = "valkey")]
+fn long_work_ends_when_a_server_falls_silent_and_not_while_it_trickles() {
+    use std::{io::Read, net::TcpListener, thread::sleep, time::Duration};
+
+    use kvloft::{ErrorKind, key::Selector, op::Control, store::Store};
+
+    let server = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("redis://{}", server.local_addr().unwrap());
+    let answering = std::thread::spawn(move || {
+        let mut client = server.accept().unwrap().0;
+        for (reply, pause_ms) in [("+PONG\r\n", 0), ("*2\r\n$1\r\n0\r\n*0\r\n", 80), ("*2\r\n", 0)] {
+            assert!(client.read(&mut [0; 256]).unwrap() > 0);
+            for byte in reply.bytes() {
+                std::io::Write::write_all(&mut client, &[byte]).unwrap();
+                sleep(Duration::from_millis(pause_ms));
+            }
+        }
+        client
+    });
+    let store = Store::connect(url, Default::default()).unwrap();
+    let patient = Control::new(Duration::MAX).with_silence(Duration::from_millis(700));
+    assert_eq!(store.purge(&Selector::default(), &patient).unwrap(), 0);
+    let error = store.purge(&Selector::default(), &patient).unwrap_err();
+    assert!(error.kind() == ErrorKind::Timeout && error.to_string().contains("no answer"), "{error}");
+    answering.join().unwrap();
+}

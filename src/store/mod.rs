@@ -29,7 +29,7 @@ pub(crate) use item::Label;
 pub use item::{Item, Metadata, Outcome};
 pub use level::Medium;
 pub use local::{Eviction, Listing, Stats, Verification};
-pub(crate) use local::{Aliases, Hollow, Shape};
+pub(crate) use local::{Catalogue, Hollow, Shape};
 pub(crate) use object::Pinned;
 pub use object::Reservation;
 pub use report::TierStats;

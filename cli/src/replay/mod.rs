@@ -12,7 +12,7 @@ use indicatif::{HumanCount, ProgressBar};
 use kvloft::{
     cache::{
         Cache, CacheOptions, Marks, Policy, Query, ResidentOptions,
-        replay::{Recording, Setting, Size},
+        replay::{Hits, Recording, Setting, Size},
     },
     key::Identity,
 };
@@ -79,7 +79,7 @@ fn open_cache(size: usize, longest_request: usize, policy: Policy) -> Result<(Ca
 }
 
 /// How many of the trace's blocks an engine with a cache of this size would find resident.
-fn count_hits(trace: &Trace, size: usize, policy: Policy, progress: &ProgressBar) -> Result<u64> {
+fn count_hits(trace: &Trace, size: usize, policy: Policy, progress: &ProgressBar) -> Result<Hits> {
     let longest = trace.requests.iter().map(Vec::len).max().unwrap_or(0);
     let ((cache, mut free), mut hits) = (open_cache(size.min(trace.blocks), longest, policy)?, 0);
     for ids in &trace.requests {
@@ -93,7 +93,7 @@ fn count_hits(trace: &Trace, size: usize, policy: Policy, progress: &ProgressBar
         hits += resident as u64;
         progress.inc(1);
     }
-    Ok(hits)
+    Ok(Hits { all: hits, resident: hits })
 }
 
 enum Input {
@@ -106,7 +106,7 @@ struct Row {
     blocks: u64,
     /// Of a tier.
     bytes: Option<u64>,
-    hits: u64,
+    hits: Hits,
 }
 
 impl Input {
@@ -128,7 +128,7 @@ impl Input {
         if let Self::Recording(recording, _) = self { Some(recording) } else { None }
     }
 
-    fn hits(&self, setting: Setting, progress: &ProgressBar) -> Result<u64> {
+    fn hits(&self, setting: Setting, progress: &ProgressBar) -> Result<Hits> {
         let policy = setting.policy.unwrap_or_default();
         match (self, setting.size) {
             (Self::Recording(recording, _), _) => Ok(recording.hits(setting, || progress.inc(1))?),
@@ -186,7 +186,7 @@ impl Replay {
         if !self.json || sizes.is_empty() {
             let unlimited = Setting { size: Size::Unlimited, tier, policy: Some(Policy::Lru) };
             let measure = Measure::Count(Some(input.requests()));
-            ceiling = watch("finding the ceiling", measure, |progress| input.hits(unlimited, progress))?;
+            ceiling = watch("finding the ceiling", measure, |progress| input.hits(unlimited, progress))?.all;
             sizes.sort_unstable();
         }
         if sizes.is_empty() {
@@ -200,7 +200,7 @@ impl Replay {
             anyhow::Ok((rows, as_recorded.transpose()?))
         })?;
         if let (Input::Recording(recording, is_whole), Some(hits)) = (&input, as_recorded) {
-            recording::tell_if_inexact(recording, *is_whole, hits);
+            recording::tell_if_inexact(recording, *is_whole, hits.all);
         }
 
         let policy = self.policy.or(input.recording().map(|recording| recording.policy(tier))).unwrap_or_default();
@@ -208,12 +208,13 @@ impl Replay {
             return draw_curve(&input, policy, &rows, ceiling, out).map(|()| Verdict::Done);
         }
         for Row { blocks, bytes, hits } in rows {
-            let mut line = json!({ "blocks": blocks, "policy": policy.name(), "hit_percent": input.percent(hits) });
+            let mut line = json!({ "blocks": blocks, "policy": policy.name(), "hit_percent": input.percent(hits.all) });
             if let Some(bytes) = bytes {
                 line["bytes"] = bytes.into();
             }
             if let Some(recording) = input.recording() {
-                (line["hits"], line["live_hits"]) = (hits.into(), recording.live_hits.into());
+                (line["hits"], line["live_hits"]) = (hits.all.into(), recording.live_hits.into());
+                line["resident_hits"] = hits.resident.into();
             }
             writeln!(out, "{line}")?;
         }
@@ -230,14 +231,16 @@ fn draw_curve(input: &Input, policy: Policy, rows: &[Row], ceiling: u64, out: &m
     let unit = if rows.iter().any(|row| row.bytes.is_some()) { "size" } else { "blocks" };
     writeln!(out, "{unit:>13}  {:>7}", "hits")?;
     let label = |row: &Row| row.bytes.map_or_else(|| count(row.blocks), |bytes| ByteSize(bytes).to_string());
-    let live = input.recording().map(|recording| ("live".into(), recording.live_hits));
-    let lines = rows.iter().map(|row| (label(row), row.hits)).chain([("ceiling".into(), ceiling)]).chain(live);
-    let lines: Vec<(String, u64)> = lines.collect();
+    let is_layered = input.recording().is_some_and(Recording::is_layered);
+    let line = |row: &Row| (label(row), row.hits.all, is_layered.then_some(row.hits.resident));
+    let live = input.recording().map(|recording| ("live".into(), recording.live_hits, None));
+    let lines = Vec::from_iter(rows.iter().map(line).chain([("ceiling".into(), ceiling, None)]).chain(live));
     // A store that was warm at the start may have given more than any replay can.
     let scale = lines.iter().map(|line| line.1).fold(1, u64::max);
-    for (label, hits) in lines {
+    for (label, hits, resident) in lines {
         let bar = "█".repeat(((hits * CURVE_COLUMNS as u64 + scale / 2) / scale) as usize);
-        writeln!(out, "{label:>13}  {:6.2}%  {bar:·<CURVE_COLUMNS$}", input.percent(hits))?;
+        let share = resident.map(|hits| format!("  {:.2}% resident", input.percent(hits))).unwrap_or_default();
+        writeln!(out, "{label:>13}  {:6.2}%  {bar:·<CURVE_COLUMNS$}{share}", input.percent(hits))?;
     }
     Ok(())
 }

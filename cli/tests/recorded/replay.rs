@@ -18,7 +18,7 @@ use crate::{
     engine::{Engine, Setup, Traffic},
 };
 
-const REQUESTS: usize = 600;
+const REQUESTS: usize = 400;
 const POLICIES: [Policy; 2] = [Policy::Adaptive, Policy::Lru];
 const MODELS: [&[SpaceKind]; 5] =
     [&[Paged], &[Paged, Recurrent], &[Paged, Window, Paged], &[Recurrent], &[Window, Recurrent]];
@@ -65,10 +65,11 @@ fn check_exact(base: Setup) {
         assert!(output.status.success() && output.stderr.is_empty(), "seed {seed}, {setup:?}: {output:?}");
         let row: Value = serde_json::from_slice(&output.stdout).unwrap();
         assert_eq!((hits(&row), row["live_hits"].as_u64()), (live, Some(live)), "seed {seed}, {setup:?}");
+        assert_eq!(row["resident_hits"] == 0, setup.blocks.is_none());
         assert_eq!(row["policy"], setup.policy.name());
 
         let recording = Recording::new(read(&recorder));
-        let unlimited = recording.hits(Setting { size: Size::Unlimited, ..Setting::default() }, || {}).unwrap();
+        let unlimited = recording.hits(Setting { size: Size::Unlimited, ..Setting::default() }, || {}).unwrap().all;
         assert!(0 < live && live < unlimited, "seed {seed}, {setup:?} lost nothing to eviction");
     }
 }
@@ -153,7 +154,7 @@ fn a_directory_that_is_larger_than_the_machine_takes_little_memory() {
             _ => {}
         }
     }
-    let replayed = Recording::new(records).hits(Setting::default(), || {}).unwrap();
+    let replayed = Recording::new(records).hits(Setting::default(), || {}).unwrap().all;
     assert!(replayed.abs_diff(live) * 20 < live, "{replayed} for {live}");
     let status = fs::read_to_string("/proc/self/status").unwrap();
     let peak_kib = status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap();

@@ -2,9 +2,12 @@
 
 use std::{ops::Range, sync::Arc, time::Duration};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Recorded, Setting, Size};
+use super::{
+    Hits, Recorded, Setting, Size,
+    pools::{Pages, pools, size_of, spine_of},
+};
 use crate::{
     ErrorKind, Result,
     cache::{
@@ -12,39 +15,15 @@ use crate::{
         ResidentOptions, Sequence, resident::Publisher,
     },
     error::ensure,
-    key::{Identity, Key, Origin, Provenance, Scope, Selector, Space, SpaceKind, Tenant},
+    key::{Identity, Key, Origin, Provenance, Scope, Selector, Space, SpaceKind, Tenant, Variant},
     op::Control,
     records::{
         Record,
         action::{Action, Demand},
-        record::{CacheConfig, Id, Origins, Publish, Request, SpaceConfig},
+        record::{CacheConfig, Id, Origins, Publish, Request},
     },
     store::{Hollow, Item, Store},
 };
-
-/// One space's pages.
-struct Pages {
-    /// They are handed out in order, so a large pool takes no memory.
-    fresh: Range<u32>,
-    returned: Vec<u32>,
-    page_bytes: u64,
-    /// How many more the cache may have than the recorded one.
-    gain: i128,
-}
-
-impl Pages {
-    fn free(&self) -> usize {
-        self.fresh.len() + self.returned.len()
-    }
-
-    fn take(&mut self, count: usize) -> Vec<u32> {
-        std::iter::from_fn(|| self.returned.pop().or_else(|| self.fresh.next())).take(count).collect()
-    }
-
-    fn in_cache(&self) -> usize {
-        self.fresh.start as usize - self.returned.len()
-    }
-}
 
 /// A recorded sequence or lease. A lease's sequence holds what was fetched for it.
 struct Holder {
@@ -61,39 +40,10 @@ pub struct Engine<'a> {
     pages: Vec<Pages>,
     /// Of each block that was last published with another than the default.
     origins: FxHashMap<u64, Origin>,
+    /// The blocks that were published in each space but the first paged one.
+    captured: FxHashSet<(usize, u64)>,
     /// The recorded write-backs are those of other evictions, so the store gets each block as it is published.
     writes_through: bool,
-}
-
-fn spine_of(config: &CacheConfig) -> Option<usize> {
-    config.layout.iter().position(|space| space.kind == SpaceKind::Paged)
-}
-
-/// The budget of the first paged space, or else the largest pool.
-pub fn size_of(config: &CacheConfig) -> u64 {
-    match (spine_of(config), &config.resident) {
-        (Some(_), Some(resident)) => resident.blocks,
-        _ => config.layout.iter().map(|space| space.n_pages.into()).max().unwrap_or(0),
-    }
-    .max(1)
-}
-
-/// Every pool grows in proportion.
-fn pools(recorded: &Recorded, size: u64) -> Vec<(u64, Pages)> {
-    let (config, was) = (&recorded.config, size_of(&recorded.config));
-    let pool = |(index, space): (usize, &SpaceConfig)| {
-        let is_spine = spine_of(config) == Some(index);
-        let had = if is_spine { was } else { space.n_pages.into() };
-        let has = (u128::from(had) * u128::from(size)).div_ceil(was.into()).min(u64::MAX.into()) as u64;
-        // The policy learns by its size, so the recorded one is never cut down.
-        let room = if size == was { had } else { has.min(recorded.most_blocks) };
-        // A request brings pages of its own. With no paged space, the pools' sizes also size the tree.
-        let spare = if is_spine || (size == was && spine_of(config).is_some()) { recorded.longest } else { 0 };
-        let fresh = 0..room.saturating_add(spare).try_into().unwrap_or(u32::MAX);
-        let gain = i128::from(has) - i128::from(had);
-        (room, Pages { fresh, returned: Vec::new(), page_bytes: space.page_bytes, gain })
-    };
-    config.layout.iter().enumerate().map(pool).collect()
 }
 
 fn provenance_of(origins: &Origins) -> Provenance {
@@ -151,19 +101,18 @@ impl<'a> Engine<'a> {
             });
         }
         let cache = Cache::open(store, Identity::default().add(b"model", b"replay")?, options)?;
-        let (control, (holders, origins)) = (Control::new(Duration::MAX), Default::default());
-        Ok(Self { holders, cache, config, control, tiers, pages, origins, writes_through })
+        let (control, (holders, origins, captured)) = (Control::new(Duration::MAX), Default::default());
+        Ok(Self { holders, cache, config, control, tiers, pages, origins, captured, writes_through })
     }
 
-    /// Gives the blocks that hit.
-    pub fn play(&mut self, record: &Record, hollows: &mut [Hollow]) -> Result<u64> {
+    pub fn play(&mut self, record: &Record, hollows: &mut [Hollow]) -> Result<Hits> {
         match record {
             Record::Request(request) => return self.acquire(request, hollows),
             Record::Publish(publish) if publish.resident => self.publish(publish, hollows)?,
             Record::Actions { actions, .. } => actions.iter().try_for_each(|action| self.act(action))?,
             _ => {}
         }
-        Ok(0)
+        Ok(Hits::default())
     }
 
     fn sequence(&self, tenant: u32) -> Result<Sequence> {
@@ -178,7 +127,7 @@ impl<'a> Engine<'a> {
         known.map_or_else(|| Ok(Holder { lease: None, sequence: self.sequence(tenant)? }), Ok)
     }
 
-    fn acquire(&mut self, request: &Request, hollows: &mut [Hollow]) -> Result<u64> {
+    fn acquire(&mut self, request: &Request, hollows: &mut [Hollow]) -> Result<Hits> {
         let (size, mut sequence) = (self.cache.block_tokens(), self.sequence(request.tenant)?);
         let (mut n_tokens, given) = (request.blocks.len() * size + 1, request.given(self.config) as usize);
         let mut accept = if request.best_effort { Accept::BestEffort } else { Accept::Clean };
@@ -194,7 +143,9 @@ impl<'a> Engine<'a> {
         let query = Query { shard: request.shard, known_tokens: given * size, max_tokens, accept };
         let (found, lease) = self.cache.acquire(&sequence, query, &self.control)?;
         self.tiers.iter().try_for_each(|&tier| hollows[tier].refill())?;
-        if request.holder != 0 {
+        if request.holder == 0 {
+            self.store_again(&sequence, (found.n_tokens / size).max(given)..request.matched as usize, hollows)?;
+        } else {
             let lacks_entry = request.known == request.matched && found.n_tokens / size < request.known as usize;
             if lacks_entry || found.resident_tokens / size < request.known as usize {
                 unless_refused(lease.lend_to(&sequence))?;
@@ -202,7 +153,22 @@ impl<'a> Engine<'a> {
             }
             self.holders.insert(request.holder, Holder { lease: Some(lease), sequence });
         }
-        Ok((found.n_tokens / size).saturating_sub(given) as u64)
+        let [all, resident] =
+            [found.n_tokens, found.resident_tokens].map(|tokens| (tokens / size).saturating_sub(given) as u64);
+        Ok(Hits { all, resident })
+    }
+
+    /// An engine that computes blocks again also stores the windows and checkpoints on its way.
+    fn store_again(&self, sequence: &Sequence, blocks: Range<usize>, hollows: &mut [Hollow]) -> Result<()> {
+        let sparse = self.cache.model.stateful().filter(|(_, space)| space.kind != SpaceKind::Paged);
+        let shards = |(space, _)| (0..self.config.shards).map(move |shard| Address { space: space as u32, shard });
+        for address in sparse.flat_map(shards) {
+            for block in blocks.clone() {
+                let name = self.cache.name(sequence.tenant(), sequence.key(block)?, address, Variant::Clean);
+                self.tiers.iter().try_for_each(|&tier| hollows[tier].put_again(name.as_name()))?;
+            }
+        }
+        Ok(())
     }
 
     /// Publishes what was resident live, since the recorded engine had no need to.
@@ -219,12 +185,15 @@ impl<'a> Engine<'a> {
             progress.provenance = provenance;
             progress.held_blocks().min(end)
         };
-        let spine = spine_of(self.config);
-        let others = model.stateful().map(|(space, _)| space).filter(|&space| Some(space) != spine);
-        for space in spine.into_iter().chain(others.filter(|_| request.known == request.matched)) {
-            let is_paged = model.spaces[space].kind == SpaceKind::Paged;
-            let blocks = if is_paged { held..end } else { model.needed(space, end) };
-            self.place(sequence, (space, blocks), Marks::default(), false, hollows)?;
+        if let Some(spine) = model.spine.filter(|_| !model.is_hybrid()) {
+            return self.place(sequence, (spine, held..end), Marks::default(), false, hollows);
+        }
+        let others = model.stateful().map(|(space, _)| space).filter(|&space| Some(space) != model.spine);
+        for (block, key) in request.blocks.iter().enumerate().take(end).skip(held) {
+            let had = Vec::from_iter(others.clone().filter(|&space| self.captured.contains(&(space, key.0))));
+            for space in model.spine.into_iter().chain(had) {
+                self.place(sequence, (space, block..block + 1), Marks::default(), false, hollows)?;
+            }
         }
         Ok(())
     }
@@ -236,6 +205,10 @@ impl<'a> Engine<'a> {
         let is_sound = start <= blocks.start && blocks.start < blocks.end && blocks.end <= publish.length as usize;
         ensure!(is_sound, Invalid, "a recorded publish lists other blocks than it names");
         self.cache.resident()?.page_set(space)?;
+
+        if self.cache.model.spine != Some(space) {
+            self.captured.extend(keys[blocks.start - start..].iter().map(|&key| (space, key)));
+        }
 
         let mut holder = self.take_holder(publish.holder, publish.tenant)?;
         let Sequence { content, progress: shared } = &mut holder.sequence;
@@ -259,7 +232,7 @@ impl<'a> Engine<'a> {
         if let Some(lease) = holder.lease.as_ref().filter(|_| progress.hold.is_none()) {
             progress.hold = Some(lease.resident()?.hold.share()?);
         }
-        let lags = progress.held_blocks() < start && spine_of(self.config) == Some(space);
+        let lags = progress.held_blocks() < start && self.cache.model.spine == Some(space);
         let blocks = if lags { progress.held_blocks() } else { blocks.start }..blocks.end;
         drop(progress);
         let marks = Marks { classes: publish.classes, priority: publish.priority };

@@ -4,6 +4,7 @@
 //! whatever other threads and processes wrote is there when it was there live.
 
 mod engine;
+mod pools;
 mod tiers;
 
 use std::collections::{BTreeMap, BTreeSet, btree_map::Entry};
@@ -42,6 +43,14 @@ pub struct Setting {
     /// The place in each store of the tier that the size is for.
     pub tier: usize,
     pub policy: Option<Policy>,
+}
+
+/// In blocks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Hits {
+    pub all: u64,
+    /// Of those, what needed no store.
+    pub resident: u64,
 }
 
 /// What can make a replay at the recorded size differ from the live count.
@@ -137,6 +146,11 @@ impl Recording {
         self.caches.values().map(|cache| &cache.config).rfind(|config| config.resident.is_some())
     }
 
+    /// Whether some cache has both resident pages and a store.
+    pub fn is_layered(&self) -> bool {
+        self.caches.values().any(|cache| cache.config.resident.is_some() && !cache.config.tiers.is_empty())
+    }
+
     /// The tiers that have this place in some cache's store.
     fn tiers_at(&self, place: usize) -> impl DoubleEndedIterator<Item = usize> {
         self.caches.iter().filter_map(move |(&(session, _), cache)| {
@@ -146,7 +160,7 @@ impl Recording {
 
     /// The size that was recorded: of the last resident cache, or else of a tier, if that is a directory.
     pub fn size(&self, tier: usize) -> Option<Size> {
-        let resident = self.last_resident().map(|config| Size::Blocks(engine::size_of(config)));
+        let resident = self.last_resident().map(|config| Size::Blocks(pools::size_of(config)));
         resident.or_else(|| self.budget(tier).map(Size::Bytes))
     }
 
@@ -181,8 +195,8 @@ impl Recording {
     }
 
     /// How many blocks the requests find. It calls `on_request` after each.
-    pub fn hits(&self, setting: Setting, mut on_request: impl FnMut()) -> Result<u64> {
-        let (mut hollows, mut engines, mut hits) = (self.hollows(setting)?, BTreeMap::new(), 0);
+    pub fn hits(&self, setting: Setting, mut on_request: impl FnMut()) -> Result<Hits> {
+        let (mut hollows, mut engines, mut hits) = (self.hollows(setting)?, BTreeMap::new(), Hits::default());
         for (place, &(session, ref record)) in self.records.iter().enumerate() {
             let handle = match record {
                 Record::Request(request) => request.handle,
@@ -200,7 +214,8 @@ impl Recording {
                         new.insert(Engine::new(recorded, setting, store, tiers)?)
                     }
                 };
-                hits += engine.play(record, &mut hollows)?;
+                let more = engine.play(record, &mut hollows)?;
+                hits = Hits { all: hits.all + more.all, resident: hits.resident + more.resident };
                 matches!(record, Record::Request(_)).then(&mut on_request);
             } else if let (Some(tier), Record::Actions { actions, .. }) = (self.tiers.of((session, handle)), record) {
                 actions.iter().try_for_each(|action| hollows[tier].act((session, handle), action))?;

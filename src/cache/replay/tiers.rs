@@ -16,13 +16,13 @@ use crate::{
         action::Action,
         record::{CacheConfig, DirectoryConfig, TierConfig},
     },
-    store::{Aliases, Hollow, Shape},
+    store::{Catalogue, Hollow, Shape},
 };
 
 struct Tier {
     /// A server has none, and is replayed as if it never evicted.
     directory: Option<DirectoryConfig>,
-    aliases: Arc<Aliases>,
+    catalogue: Arc<Catalogue>,
     /// What all its objects would take together.
     total: Shape,
     /// How many blocks those are of.
@@ -72,8 +72,8 @@ impl Tiers {
             let place = known.entry(directory.as_ref().map(|it| it.id.0).ok_or(tier)).or_insert_with(|| {
                 let doubt = |it: &DirectoryConfig| (!it.was_new).then_some(Doubt::UsedDirectory);
                 doubts.extend(directory.as_ref().map_or(Some(Doubt::Server), doubt));
-                let (aliases, total) = (Arc::default(), Shape { pages: 0, entries: 0 });
-                tiers.all.push(Tier { directory: directory.clone(), aliases, total, blocks: 1 });
+                let (catalogue, total) = (Arc::default(), Shape { pages: 0, entries: 0 });
+                tiers.all.push(Tier { directory: directory.clone(), catalogue, total, blocks: 1 });
                 tiers.all.len() - 1
             });
             tiers.by_handle.insert(handle, *place);
@@ -106,11 +106,11 @@ impl Tiers {
     }
 
     fn add_objects(&mut self, tier: usize, actions: &[Action]) {
-        let Tier { aliases, total, .. } = &mut self.all[tier];
-        let aliases = Arc::make_mut(aliases);
+        let Tier { catalogue, total, .. } = &mut self.all[tier];
+        let catalogue = Arc::make_mut(catalogue);
         for action in actions {
             if let Action::Use { object, .. } | Action::Reserve { object, .. } = action
-                && aliases.insert(object.id, object.hash).is_none()
+                && catalogue.insert(object.id, *object).is_none()
             {
                 total.pages = total.pages.saturating_add(object.bytes.div_ceil(Shape::PAGE_BYTES));
                 total.entries += 1;
@@ -153,6 +153,6 @@ impl Tiers {
         };
         // One that is never half full evicts nothing, and a small table does the same.
         let may_evict = |shape: &Shape| shape.pages / 2 < tier.total.pages || shape.entries / 2 < tier.total.entries;
-        Hollow::new(shape.filter(may_evict), policy.unwrap_or(self.policy(place)), tier.aliases.clone())
+        Hollow::new(shape.filter(may_evict), policy.unwrap_or(self.policy(place)), tier.catalogue.clone())
     }
 }
