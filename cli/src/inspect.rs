@@ -85,7 +85,9 @@ pub struct Ls {
 impl Ls {
     pub fn run(self, out: &mut impl Write) -> Result<Verdict> {
         let matches = self.conditions.selector()?.matcher();
-        let list = |store: &Store, tier, control: &Control| watch("listing", Measure::Time, |_| store.list(tier, control));
+        let list = |store: &Store, tier, control: &Control| {
+            watch("listing", Measure::Time, |_| store.list(tier, control))
+        };
         self.report.each_tier(out, list, |out, tier, mut objects| {
             objects.retain(|object| matches(&object.name));
             objects.sort_unstable_by(|a, b| a.name.cmp(&b.name));

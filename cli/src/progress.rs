@@ -76,7 +76,12 @@ pub fn watch<T>(what: &'static str, measure: Measure, work: impl FnOnce(&Progres
 }
 
 /// For a call that reports its bytes to a control.
-pub fn watch_call<T>(what: &'static str, total: Option<u64>, control: &Control, call: impl FnOnce() -> T) -> T {
+pub fn watch_call<T>(
+    what: &'static str,
+    total: Option<u64>,
+    control: &Control,
+    call: impl FnOnce() -> T,
+) -> T {
     let before = control.bytes_moved();
     run((what, Measure::Bytes(total)), |bar| bar.set_position(control.bytes_moved() - before), |_| call())
 }

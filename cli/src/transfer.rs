@@ -60,7 +60,9 @@ impl Put {
             let (is_typed, mut stream) = (file.is_terminal(), file.take(capacity + 1));
             match is_typed {
                 true => stream.read_to_end(&mut contents),
-                false => watch("reading", Measure::Bytes(None), |bar| bar.wrap_read(stream).read_to_end(&mut contents)),
+                false => watch("reading", Measure::Bytes(None), |bar| {
+                    bar.wrap_read(stream).read_to_end(&mut contents)
+                }),
             }
             .with_context(unreadable)?;
             ensure!(
@@ -130,7 +132,8 @@ impl Get {
     pub fn run(self, out: &mut impl Write) -> Result<Verdict> {
         let mut item = Item::new(Name::new(self.name.as_encoded_bytes())?);
         let (store, control) = (self.target.connect(false)?, self.target.patient());
-        let Some(borrow) = watch_call("verifying", None, &control, || store.borrow(&mut item, &control))? else {
+        let Some(borrow) = watch_call("verifying", None, &control, || store.borrow(&mut item, &control))?
+        else {
             let fate = if item.outcome == Outcome::Damaged {
                 "was damaged, and has been dropped"
             } else {

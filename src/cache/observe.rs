@@ -22,7 +22,8 @@ use crate::{
         metric::cache,
         note, note_action, note_blocks,
         record::{
-            CacheConfig, Evict, Exact, Id, Miss, Origins, Publish, Removal, Request, ResidentConfig, SpaceConfig,
+            CacheConfig, Evict, Exact, Id, Miss, Origins, Publish, Removal, Request, ResidentConfig,
+            SpaceConfig,
         },
     },
     store::Store,
@@ -118,7 +119,13 @@ impl Observer {
 
     /// `blocks` is what the query left to find.
     #[inline]
-    fn acquired(&self, sequence: &Sequence, (query, blocks): (Query, Range<usize>), found: &Match, holder: u32) {
+    fn acquired(
+        &self,
+        sequence: &Sequence,
+        (query, blocks): (Query, Range<usize>),
+        found: &Match,
+        holder: u32,
+    ) {
         let content = &*sequence.content;
         let (chain, tally) = (&content.chain, self.0.tally());
         let (size, resident) = (chain.block_tokens(), found.resident_tokens);
@@ -169,11 +176,19 @@ impl Observer {
 
     fn note_publish(&self, content: &Content, listed: Range<usize>, publish: Publish) {
         let (start, length) = (listed.start as u32, content.chain.blocks() as u32);
-        let publish = Publish { handle: self.0.handle, tenant: self.tenant(content.tenant), start, length, ..publish };
+        let publish =
+            Publish { handle: self.0.handle, tenant: self.tenant(content.tenant), start, length, ..publish };
         note_blocks(Record::Publish(publish), content.chain.digests(listed.end)[listed].iter().map(id));
     }
 
-    fn note_offer(&self, content: &Content, provenance: &Provenance, offer: Offer, placed: &Placed, by: Publish) {
+    fn note_offer(
+        &self,
+        content: &Content,
+        provenance: &Provenance,
+        offer: Offer,
+        placed: &Placed,
+        by: Publish,
+    ) {
         let Offer { space, held, blocks, marks: Marks { classes, priority } } = offer;
         let (listed, size) = (blocks.start.min(held)..blocks.end, content.model.block_tokens);
         let accepted = match placed.duplicates + placed.stored {

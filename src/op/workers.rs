@@ -117,10 +117,12 @@ impl<T> Pending<T> {
 
     /// The time to move this many bytes over a slow link is no silence.
     pub fn wait_for_bytes(self, bytes: u64, control: &Control) -> Result<T> {
-        control.retry_within(Duration::from_secs(bytes >> 23), |wait| match self.answer.recv_timeout(wait) {
-            Ok(answer) => Some(Ok(answer)),
-            Err(RecvTimeoutError::Timeout) => None,
-            Err(RecvTimeoutError::Disconnected) => Some(Err(error!(Internal, "a worker thread failed"))),
+        control.retry_within(Duration::from_secs(bytes >> 23), |wait| {
+            match self.answer.recv_timeout(wait) {
+                Ok(answer) => Some(Ok(answer)),
+                Err(RecvTimeoutError::Timeout) => None,
+                Err(RecvTimeoutError::Disconnected) => Some(Err(error!(Internal, "a worker thread failed"))),
+            }
         })?
     }
 }

@@ -40,28 +40,65 @@ pub struct Demand {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Action {
-    Use { time: u64, object: Object, pin: Option<u32> },
+    Use {
+        time: u64,
+        object: Object,
+        pin: Option<u32>,
+    },
     /// The metadata of the block that is reserved next.
-    Describe { hash: Id, steps: Steps },
+    Describe {
+        hash: Id,
+        steps: Steps,
+    },
     /// With no pin, no commit follows: a directory had no room, or a server has taken it.
-    Reserve { time: u64, object: Object, pin: Option<u32> },
-    Commit { time: u64, pin: u32 },
-    Unpin { pin: u32 },
+    Reserve {
+        time: u64,
+        object: Object,
+        pin: Option<u32>,
+    },
+    Commit {
+        time: u64,
+        pin: u32,
+    },
+    Unpin {
+        pin: u32,
+    },
     /// With its group, as the caller asked.
-    Evict { hash: Id },
+    Evict {
+        hash: Id,
+    },
     /// It was rejected or damaged.
-    Drop { hash: Id },
+    Drop {
+        hash: Id,
+    },
     /// The next `Purge` takes it.
-    Doom { hash: Id },
-    Purge { takes_all: bool },
+    Doom {
+        hash: Id,
+    },
+    Purge {
+        takes_all: bool,
+    },
     Rebuild,
 
-    Lend { holder: u32, to: u32 },
-    Fork { holder: u32, to: u32 },
-    Trim { holder: u32, blocks: u32 },
-    Release { holder: u32 },
+    Lend {
+        holder: u32,
+        to: u32,
+    },
+    Fork {
+        holder: u32,
+        to: u32,
+    },
+    Trim {
+        holder: u32,
+        blocks: u32,
+    },
+    Release {
+        holder: u32,
+    },
     Demand(Demand),
-    PurgeTenant { tenant: u32 },
+    PurgeTenant {
+        tenant: u32,
+    },
 }
 
 impl Action {

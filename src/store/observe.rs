@@ -10,8 +10,9 @@ use crate::{
     key::Name,
     op::Control,
     records::{
-        Record, Source, is_full,
+        Record, Source,
         action::{Action, Object},
+        is_full,
         metric::{store, tier},
         note, note_action,
         record::{DirectoryConfig, Id, Removal, TierConfig},
@@ -35,7 +36,14 @@ pub(super) fn object_id(name: &[u8]) -> Id {
 pub(super) fn object_of(item: &Item<'_>, hash: impl Fn(&[u8]) -> u64) -> Object {
     let [hash, parent, group] = [Some(item.name), item.parent, item.group]
         .map(|name| Id(name.map_or(0, |name| hash(name.as_bytes()))));
-    Object { id: object_id(item.name.as_bytes()), hash, parent, group, bytes: item.size, priority: item.priority }
+    Object {
+        id: object_id(item.name.as_bytes()),
+        hash,
+        parent,
+        group,
+        bytes: item.size,
+        priority: item.priority,
+    }
 }
 
 fn text(name: &[u8]) -> String {
@@ -217,7 +225,11 @@ impl Level {
                     }
                     Outcome::Done => {
                         self.observer.read(item.size);
-                        self.observer.acted(|| Action::Use { time: 0, object: object_of(item, hash), pin: None });
+                        self.observer.acted(|| Action::Use {
+                            time: 0,
+                            object: object_of(item, hash),
+                            pin: None,
+                        });
                     }
                     Outcome::NoRoom => _ = self.observer.refused(item.name.as_bytes(), item.outcome),
                     _ => {}

@@ -47,8 +47,7 @@ impl Mapping {
         let align = if len >= HUGE_PAGE_BYTES { HUGE_PAGE_BYTES } else { 1 };
         let reserved_len = len + align - 1;
         // SAFETY: the kernel picks unused addresses.
-        let reserved =
-            unsafe { mm::mmap_anonymous(ptr::null_mut(), reserved_len, protection, flags) }?;
+        let reserved = unsafe { mm::mmap_anonymous(ptr::null_mut(), reserved_len, protection, flags) }?;
         let start = reserved.cast::<u8>().map_addr(|address| address.next_multiple_of(align));
         Ok(Self { reserved, reserved_len, start, len })
     }

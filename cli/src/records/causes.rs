@@ -43,7 +43,9 @@ impl Cause {
         match self {
             Self::NeverSeen => "nothing in this file had asked for them or stored them",
             Self::Evicted => "they were stored, and went for room or on request",
-            Self::NeverSeenOrEvicted => "the policy did not remember them; KVLOFT_RECORDS_LEVEL=full tells more",
+            Self::NeverSeenOrEvicted => {
+                "the policy did not remember them; KVLOFT_RECORDS_LEVEL=full tells more"
+            }
             Self::NoCheckpoint => "the prefix was there, but no checkpoint as far",
             Self::Tainted => "only lossy state was there, and the request takes none",
             Self::NotCacheable => "the model has a space that cannot be resumed",

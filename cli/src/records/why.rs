@@ -88,7 +88,8 @@ impl Findings {
 
     fn add_basic_sessions(&mut self, is_meant: impl Fn(u64) -> bool) {
         let basic = self.counters.iter().filter(|(id, (is_full, _))| !is_full && is_meant(**id));
-        let evicted = basic.clone().filter_map(|(id, (_, counts))| Some(self.setups.get(id)?.evicted_tokens(counts)));
+        let evicted =
+            basic.clone().filter_map(|(id, (_, counts))| Some(self.setups.get(id)?.evicted_tokens(counts)));
         let evicted = evicted.fold(0, u64::saturating_add);
         let all = self.counters.values().flat_map(|(_, counts)| counts);
         let has_evictions = evicted > 0 || total(all, TOTALS[4].1) > 0;

@@ -132,7 +132,9 @@ impl Input {
         let policy = setting.policy.unwrap_or_default();
         match (self, setting.size) {
             (Self::Recording(recording, _), _) => Ok(recording.hits(setting, || progress.inc(1))?),
-            (Self::Trace(trace), Size::Blocks(blocks)) => count_hits(trace, blocks as usize, policy, progress),
+            (Self::Trace(trace), Size::Blocks(blocks)) => {
+                count_hits(trace, blocks as usize, policy, progress)
+            }
             (Self::Trace(trace), Size::Unlimited) => count_hits(trace, usize::MAX, policy, progress),
             (Self::Trace(_), _) => bail!("a trace does not say how large a block is; give --blocks"),
         }
@@ -158,7 +160,10 @@ impl Input {
         let recorded = self.recording().and_then(|recording| Some((recording, recording.size(tier)?)));
         if let Some((recording, Size::Bytes(budget))) = recorded {
             let budgets = DEFAULT_EIGHTHS.iter().map(|eighths| budget.saturating_mul(*eighths) / 8);
-            return budgets.filter(|&bytes| recording.blocks_in(tier, bytes).is_ok()).map(Size::Bytes).collect();
+            return budgets
+                .filter(|&bytes| recording.blocks_in(tier, bytes).is_ok())
+                .map(Size::Bytes)
+                .collect();
         }
         let distinct = self.blocks().saturating_sub(ceiling);
         let halves = iter::successors(Some(distinct.next_power_of_two()), |size| Some(size / 2));
@@ -193,22 +198,25 @@ impl Replay {
             sizes = input.default_sizes(tier, ceiling);
         }
         let passes = sizes.len() as u64 + u64::from(input.recording().is_some());
-        let (rows, as_recorded) = watch("replaying", Measure::Count(Some(passes * input.requests())), |progress| {
-            let row = |&size| input.row(Setting { size, tier, policy: self.policy }, progress);
-            let rows = sizes.iter().map(row).collect::<Result<Vec<_>>>()?;
-            let as_recorded = input.recording().map(|_| input.hits(Setting::default(), progress));
-            anyhow::Ok((rows, as_recorded.transpose()?))
-        })?;
+        let (rows, as_recorded) =
+            watch("replaying", Measure::Count(Some(passes * input.requests())), |progress| {
+                let row = |&size| input.row(Setting { size, tier, policy: self.policy }, progress);
+                let rows = sizes.iter().map(row).collect::<Result<Vec<_>>>()?;
+                let as_recorded = input.recording().map(|_| input.hits(Setting::default(), progress));
+                anyhow::Ok((rows, as_recorded.transpose()?))
+            })?;
         if let (Input::Recording(recording, is_whole), Some(hits)) = (&input, as_recorded) {
             recording::tell_if_inexact(recording, *is_whole, hits.all);
         }
 
-        let policy = self.policy.or(input.recording().map(|recording| recording.policy(tier))).unwrap_or_default();
+        let policy =
+            self.policy.or(input.recording().map(|recording| recording.policy(tier))).unwrap_or_default();
         if !self.json {
             return draw_curve(&input, policy, &rows, ceiling, out).map(|()| Verdict::Done);
         }
         for Row { blocks, bytes, hits } in rows {
-            let mut line = json!({ "blocks": blocks, "policy": policy.name(), "hit_percent": input.percent(hits.all) });
+            let mut line =
+                json!({ "blocks": blocks, "policy": policy.name(), "hit_percent": input.percent(hits.all) });
             if let Some(bytes) = bytes {
                 line["bytes"] = bytes.into();
             }
@@ -239,7 +247,8 @@ fn draw_curve(input: &Input, policy: Policy, rows: &[Row], ceiling: u64, out: &m
     let scale = lines.iter().map(|line| line.1).fold(1, u64::max);
     for (label, hits, resident) in lines {
         let bar = "█".repeat(((hits * CURVE_COLUMNS as u64 + scale / 2) / scale) as usize);
-        let share = resident.map(|hits| format!("  {:.2}% resident", input.percent(hits))).unwrap_or_default();
+        let share =
+            resident.map(|hits| format!("  {:.2}% resident", input.percent(hits))).unwrap_or_default();
         writeln!(out, "{label:>13}  {:6.2}%  {bar:·<CURVE_COLUMNS$}{share}", input.percent(hits))?;
     }
     Ok(())

@@ -55,7 +55,8 @@ fn meaning(doubt: Doubt) -> &'static str {
 pub fn tell_if_inexact(recording: &Recording, is_whole: bool, hits: u64) {
     if hits != recording.live_hits {
         let lacking = (!is_whole).then_some("the file lacks records");
-        let mut causes: Vec<_> = lacking.into_iter().chain(recording.doubts.iter().copied().map(meaning)).collect();
+        let mut causes: Vec<_> =
+            lacking.into_iter().chain(recording.doubts.iter().copied().map(meaning)).collect();
         if causes.is_empty() {
             causes.push("calls overlapped or failed, or the cache was in use outside the recording");
         }

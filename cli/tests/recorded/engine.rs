@@ -5,8 +5,8 @@ use std::{collections::VecDeque, ops::Range, path::Path, sync::Arc};
 use fastrand::Rng;
 use kvloft::{
     cache::{
-        Accept, Address, Cache, CacheOptions, Contents, Evict, Lease, Marks, Offload, PageSet, Policy, Publish,
-        Published, Query, ResidentOptions, Sequence, Step, Subject,
+        Accept, Address, Cache, CacheOptions, Contents, Evict, Lease, Marks, Offload, PageSet, Policy,
+        Publish, Published, Query, ResidentOptions, Sequence, Step, Subject,
     },
     key::{Name, Scope, Selector, Space, SpaceKind, Tenant},
     memory::{Plane, Pool, Region},
@@ -41,7 +41,17 @@ pub struct Setup {
 impl Default for Setup {
     fn default() -> Self {
         let (blocks, evicts, offload, tier_kib, policy, has_variants, is_unruly) = Default::default();
-        Self { kinds: &[SpaceKind::Paged], shards: 1, blocks, evicts, offload, tier_kib, policy, has_variants, is_unruly }
+        Self {
+            kinds: &[SpaceKind::Paged],
+            shards: 1,
+            blocks,
+            evicts,
+            offload,
+            tier_kib,
+            policy,
+            has_variants,
+            is_unruly,
+        }
     }
 }
 
@@ -83,7 +93,9 @@ pub struct Engine {
 
 impl Engine {
     pub fn open(setup: Setup, directory: &Path) -> Self {
-        let tier = |(tier, kib)| format!("{}/{tier}?size={kib}KiB&objects=150&policy={}", directory.display(), setup.policy);
+        let tier = |(tier, kib)| {
+            format!("{}/{tier}?size={kib}KiB&objects=150&policy={}", directory.display(), setup.policy)
+        };
         let url = Vec::from_iter(setup.tier_kib.iter().enumerate().map(tier)).join(";");
         let store = (!url.is_empty()).then(|| Store::connect(url, StoreOptions::default()).unwrap());
         let n_pages = |(space, kind): (usize, &SpaceKind)| match (setup.blocks.unwrap_or(1), kind) {
@@ -94,7 +106,9 @@ impl Engine {
         let n_pages = Vec::from_iter(setup.kinds.iter().enumerate().map(n_pages));
         let pool = |&n_pages: &u32| {
             let region = Region::allocate(n_pages as usize * PAGE_BYTES as usize).unwrap();
-            PageSet::of_pool(Pool::new(vec![Plane::new(&region, 0, PAGE_BYTES, PAGE_BYTES, 0)], n_pages).unwrap())
+            PageSet::of_pool(
+                Pool::new(vec![Plane::new(&region, 0, PAGE_BYTES, PAGE_BYTES, 0)], n_pages).unwrap(),
+            )
         };
         let resident = setup.blocks.map(|blocks| ResidentOptions {
             max_bytes: (setup.kinds[0] == SpaceKind::Paged).then_some(u64::from(blocks) * PAGE_BYTES),
@@ -107,7 +121,8 @@ impl Engine {
             Space { window_tokens: window as u32, ..Space::of(kind) }
         };
         let (spaces, shards) = (setup.kinds.iter().map(space).collect(), setup.shards);
-        let options = CacheOptions { spaces, shards, resident, max_leased_bytes: Some(u64::MAX), ..Default::default() };
+        let options =
+            CacheOptions { spaces, shards, resident, max_leased_bytes: Some(u64::MAX), ..Default::default() };
         let free = n_pages.iter().map(|&n_pages| Vec::from_iter(0..n_pages)).collect();
         let (cache, control) = (open(store, "f16", options), Control::new(PATIENCE));
         Self { lingering: VecDeque::new(), cache, setup, free, control }
@@ -157,7 +172,8 @@ impl Engine {
         (0..self.setup.kinds.len()).all(|space| {
             let count = lease.parts_of(space as u32).unwrap().parts.len();
             let pages = self.take_pages(space, count);
-            let fetch = self.cache.prepare_fetch(lease.clone(), (space as u32, &pages), Marks::default(), None);
+            let fetch =
+                self.cache.prepare_fetch(lease.clone(), (space as u32, &pages), Marks::default(), None);
             let placed = self.cache.fetch(fetch.unwrap(), &self.control).0;
             let accepted = placed.duplicates + placed.stored;
             self.free[space].extend(placed.freed.iter().chain(&pages[accepted..]));
@@ -168,26 +184,30 @@ impl Engine {
     /// Whether the cache took them all.
     fn publish(&mut self, sequence: &Sequence, space: usize, blocks: Range<usize>, priority: i8) -> bool {
         if self.setup.blocks.is_some() {
-            let (mut pages, marks) = (self.take_pages(space, blocks.len()), Marks { priority, ..Marks::default() });
-            let placed = self.cache.publish_pages(sequence, (space as u32, blocks.start), &mut pages, marks, None);
+            let (mut pages, marks) =
+                (self.take_pages(space, blocks.len()), Marks { priority, ..Marks::default() });
+            let placed =
+                self.cache.publish_pages(sequence, (space as u32, blocks.start), &mut pages, marks, None);
             let placed = placed.unwrap();
             let accepted = placed.duplicates + placed.stored;
             self.free[space].extend(placed.freed.iter().chain(&pages[accepted..]));
             self.settle();
             return accepted == blocks.len();
         }
-        blocks.flat_map(|block| (0..self.setup.shards).map(move |shard| (block, shard))).all(|(block, shard)| {
-            let size = 1 + (1 + u64::from(sequence.key(block).unwrap().0[0])) * 48 * (1 + space as u64);
-            let (subject, address) = (Subject::Block(block), Address { space: space as u32, shard });
-            let request = Publish { subject, address, priority, contents: Contents::Reserve(size) };
-            let published = self.cache.publish(sequence, request, &self.control).unwrap();
-            let is_taken = !matches!(published, Published::NoRoom);
-            if let Published::Reserved(room) = published {
-                room.commit(&self.control).unwrap();
-            }
-            self.settle();
-            is_taken
-        })
+        blocks.flat_map(|block| (0..self.setup.shards).map(move |shard| (block, shard))).all(
+            |(block, shard)| {
+                let size = 1 + (1 + u64::from(sequence.key(block).unwrap().0[0])) * 48 * (1 + space as u64);
+                let (subject, address) = (Subject::Block(block), Address { space: space as u32, shard });
+                let request = Publish { subject, address, priority, contents: Contents::Reserve(size) };
+                let published = self.cache.publish(sequence, request, &self.control).unwrap();
+                let is_taken = !matches!(published, Published::NoRoom);
+                if let Published::Reserved(room) = published {
+                    room.commit(&self.control).unwrap();
+                }
+                self.settle();
+                is_taken
+            },
+        )
     }
 
     /// Gives the blocks that hit.
@@ -223,7 +243,9 @@ impl Engine {
             let end = (done + step_blocks).min(if done < prompt_blocks { prompt_blocks } else { chat.len() });
             if has_variants {
                 let step = Step::prefill(done * BLOCK..end * BLOCK);
-                sequence.advance(&Step { is_captured: true, is_lossy: random.u8(..12) == 0, ..step }).unwrap();
+                sequence
+                    .advance(&Step { is_captured: true, is_lossy: random.u8(..12) == 0, ..step })
+                    .unwrap();
             }
             let blocks = |kind: SpaceKind| if kind.is_paged() { done..end } else { end - 1..end };
             if !(0..kinds.len()).all(|space| self.publish(&sequence, space, blocks(kinds[space]), priority)) {

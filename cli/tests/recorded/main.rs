@@ -87,4 +87,3 @@ fn open(store: Option<Store>, kv_type: &str, options: CacheOptions) -> Cache {
 fn tokens(blocks: impl IntoIterator<Item = u32>) -> Vec<u32> {
     blocks.into_iter().flat_map(|block| [block; BLOCK]).chain([0]).collect()
 }
-

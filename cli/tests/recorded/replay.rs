@@ -58,7 +58,13 @@ fn check_exact(base: Setup) {
     let rounds = std::env::var("KVLOFT_SEEDS").map_or(1, |text| text.parse().unwrap());
     for seed in 0..rounds * 2 * MODELS.len() {
         let (kinds, has_variants) = (MODELS[seed % MODELS.len()], seed / MODELS.len() % 2 == 1);
-        let setup = Setup { kinds, has_variants, policy: POLICIES[usize::from(seed % 3 == 2)], is_unruly: true, ..base };
+        let setup = Setup {
+            kinds,
+            has_variants,
+            policy: POLICIES[usize::from(seed % 3 == 2)],
+            is_unruly: true,
+            ..base
+        };
         let (recorder, live) = record(setup, seed as u64);
         let [option, size] = size_arguments(setup);
         let output = recorder.run(&["replay", "--json", &option, &size]);
@@ -69,7 +75,8 @@ fn check_exact(base: Setup) {
         assert_eq!(row["policy"], setup.policy.name());
 
         let recording = Recording::new(read(&recorder));
-        let unlimited = recording.hits(Setting { size: Size::Unlimited, ..Setting::default() }, || {}).unwrap().all;
+        let unlimited =
+            recording.hits(Setting { size: Size::Unlimited, ..Setting::default() }, || {}).unwrap().all;
         assert!(0 < live && live < unlimited, "seed {seed}, {setup:?} lost nothing to eviction");
     }
 }
@@ -101,12 +108,23 @@ fn shards_in_two_directories_replay_exactly() {
 
 #[test]
 fn resident_pages_that_are_written_back_replay_exactly() {
-    check_exact(Setup { blocks: Some(60), evicts: 1, offload: Offload::WriteBack, tier_kib: &[700], ..Setup::default() });
+    check_exact(Setup {
+        blocks: Some(60),
+        evicts: 1,
+        offload: Offload::WriteBack,
+        tier_kib: &[700],
+        ..Setup::default()
+    });
 }
 
 #[test]
 fn resident_pages_that_are_written_through_replay_exactly() {
-    check_exact(Setup { blocks: Some(60), offload: Offload::WriteThrough, tier_kib: &[700], ..Setup::default() });
+    check_exact(Setup {
+        blocks: Some(60),
+        offload: Offload::WriteThrough,
+        tier_kib: &[700],
+        ..Setup::default()
+    });
 }
 
 #[test]
@@ -129,7 +147,8 @@ fn at_other_sizes_and_policies_it_comes_close_to_an_engine_that_had_them() {
             let (recorded, other) = (Setup { kinds, ..recorded }, Setup { kinds, ..other });
             let (recorder, live) = record(recorded, seed);
             let ([option, size], real) = (size_arguments(other), unrecorded_hits(other, seed));
-            let replayed = hits(&recorder.tool(&["replay", &option, &size, "--policy", other.policy.name()])[0]);
+            let replayed =
+                hits(&recorder.tool(&["replay", &option, &size, "--policy", other.policy.name()])[0]);
             println!("{live} live, {replayed} replayed, {real} real: {other:?}");
             assert!(replayed.abs_diff(real) * 100 <= real * 100, "{replayed} for {real} with {other:?}");
         }
@@ -144,7 +163,8 @@ fn a_directory_that_is_larger_than_the_machine_takes_little_memory() {
     for (_, record) in &mut records {
         match record {
             Record::Tier(tier) => tier.directory.iter_mut().for_each(|directory| {
-                (directory.capacity_bytes, directory.max_objects) = (directory.capacity_bytes * SCALE, 9_000_000);
+                (directory.capacity_bytes, directory.max_objects) =
+                    (directory.capacity_bytes * SCALE, 9_000_000);
             }),
             Record::Actions { actions, .. } => actions.iter_mut().for_each(|action| {
                 if let Action::Use { object, .. } | Action::Reserve { object, .. } = action {
@@ -166,7 +186,8 @@ fn a_replay_that_cannot_be_exact_says_so() {
     let (recorder, _) = record(Setup { tier_kib: &[1200], ..Setup::default() }, 1);
     let second = recorder.tool(&["records", "sessions"])[1]["id"].to_string();
     let output = recorder.run(&["replay", "--session", &second]);
-    let (curve, warning) = (String::from_utf8(output.stdout).unwrap(), String::from_utf8(output.stderr).unwrap());
+    let (curve, warning) =
+        (String::from_utf8(output.stdout).unwrap(), String::from_utf8(output.stderr).unwrap());
     assert!(warning.contains("estimates") && warning.contains("a directory was not new"), "{warning}");
     assert!(curve.contains("1.2 MiB") && curve.contains("live"), "{curve}");
     for (arguments, cause) in [(["--tier", "1"], "tier 1"), (["--bytes", "100"], "256 KiB to 8 TiB")] {

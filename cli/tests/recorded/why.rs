@@ -187,7 +187,9 @@ fn the_basic_level_names_the_evictions_that_the_policy_remembers() {
                 cache.evict_pages(&Evict::bytes(4), None).unwrap();
             }
             assert_eq!(ask(&cache, blocks), 0);
-            cache.publish_pages(&sequence(&cache, blocks), (0, 0), &mut pages, Marks::default(), None).unwrap();
+            cache
+                .publish_pages(&sequence(&cache, blocks), (0, 0), &mut pages, Marks::default(), None)
+                .unwrap();
         }
         assert_eq!(recorder.causes(), expected);
     }

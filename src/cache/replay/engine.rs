@@ -68,7 +68,12 @@ fn unless_refused<T>(result: Result<T>) -> Result<Option<T>> {
 }
 
 impl<'a> Engine<'a> {
-    pub fn new(recorded: &'a Recorded, setting: Setting, store: Option<Store>, tiers: Vec<usize>) -> Result<Self> {
+    pub fn new(
+        recorded: &'a Recorded,
+        setting: Setting,
+        store: Option<Store>,
+        tiers: Vec<usize>,
+    ) -> Result<Self> {
         let config = &recorded.config;
         let size = match setting.size {
             Size::Blocks(blocks) => blocks,
@@ -132,7 +137,8 @@ impl<'a> Engine<'a> {
         let (mut n_tokens, given) = (request.blocks.len() * size + 1, request.given(self.config) as usize);
         let mut accept = if request.best_effort { Accept::BestEffort } else { Accept::Clean };
         if let Some(exact) = &request.exact {
-            (n_tokens, accept) = (exact.n_tokens as usize, Accept::Exact { step_tokens: exact.step_tokens as usize });
+            (n_tokens, accept) =
+                (exact.n_tokens as usize, Accept::Exact { step_tokens: exact.step_tokens as usize });
             let mut progress = sequence.progress.lock();
             progress.provenance = provenance_of(&exact.origins);
             progress.spaces[0].valid.end = exact.taken_tokens as usize;
@@ -144,24 +150,30 @@ impl<'a> Engine<'a> {
         let (found, lease) = self.cache.acquire(&sequence, query, &self.control)?;
         self.tiers.iter().try_for_each(|&tier| hollows[tier].refill())?;
         if request.holder == 0 {
-            self.store_again(&sequence, (found.n_tokens / size).max(given)..request.matched as usize, hollows)?;
+            self.store_again(
+                &sequence,
+                (found.n_tokens / size).max(given)..request.matched as usize,
+                hollows,
+            )?;
         } else {
-            let lacks_entry = request.known == request.matched && found.n_tokens / size < request.known as usize;
+            let lacks_entry =
+                request.known == request.matched && found.n_tokens / size < request.known as usize;
             if lacks_entry || found.resident_tokens / size < request.known as usize {
                 unless_refused(lease.lend_to(&sequence))?;
                 self.recompute(&sequence, request, hollows)?;
             }
             self.holders.insert(request.holder, Holder { lease: Some(lease), sequence });
         }
-        let [all, resident] =
-            [found.n_tokens, found.resident_tokens].map(|tokens| (tokens / size).saturating_sub(given) as u64);
+        let [all, resident] = [found.n_tokens, found.resident_tokens]
+            .map(|tokens| (tokens / size).saturating_sub(given) as u64);
         Ok(Hits { all, resident })
     }
 
     /// An engine that computes blocks again also stores the windows and checkpoints on its way.
     fn store_again(&self, sequence: &Sequence, blocks: Range<usize>, hollows: &mut [Hollow]) -> Result<()> {
         let sparse = self.cache.model.stateful().filter(|(_, space)| space.kind != SpaceKind::Paged);
-        let shards = |(space, _)| (0..self.config.shards).map(move |shard| Address { space: space as u32, shard });
+        let shards =
+            |(space, _)| (0..self.config.shards).map(move |shard| Address { space: space as u32, shard });
         for address in sparse.flat_map(shards) {
             for block in blocks.clone() {
                 let name = self.cache.name(sequence.tenant(), sequence.key(block)?, address, Variant::Clean);
@@ -173,7 +185,8 @@ impl<'a> Engine<'a> {
 
     /// Publishes what was resident live, since the recorded engine had no need to.
     fn recompute(&mut self, sequence: &Sequence, request: &Request, hollows: &mut [Hollow]) -> Result<()> {
-        let (model, end) = (self.cache.model.clone(), sequence.content.chain.blocks().min(request.known as usize));
+        let (model, end) =
+            (self.cache.model.clone(), sequence.content.chain.blocks().min(request.known as usize));
         let mut provenance = Provenance::default();
         for (block, key) in request.blocks.iter().enumerate().take(end).filter(|_| !self.origins.is_empty()) {
             let origin = self.origins.get(&key.0).copied().unwrap_or_default();
@@ -202,7 +215,8 @@ impl<'a> Engine<'a> {
         let (space, size) = (publish.space as usize, self.cache.block_tokens());
         let (start, keys) = (publish.start as usize, bytemuck::cast_slice::<Id, u64>(&publish.blocks));
         let blocks = publish.first as usize..start + keys.len();
-        let is_sound = start <= blocks.start && blocks.start < blocks.end && blocks.end <= publish.length as usize;
+        let is_sound =
+            start <= blocks.start && blocks.start < blocks.end && blocks.end <= publish.length as usize;
         ensure!(is_sound, Invalid, "a recorded publish lists other blocks than it names");
         self.cache.resident()?.page_set(space)?;
 
@@ -303,7 +317,8 @@ impl<'a> Engine<'a> {
         let &Demand { space, key, classes, protected_bytes, .. } = demand;
         self.cache.resident()?.page_set(space as usize)?;
         let pages = &self.pages[space as usize];
-        let excess = if key.is_some() { 0 } else { pages.in_cache() as i128 - i128::from(demand.pages) - pages.gain };
+        let excess =
+            if key.is_some() { 0 } else { pages.in_cache() as i128 - i128::from(demand.pages) - pages.gain };
         let plus = |number: u64, pages: i128, each: u64| {
             pages.saturating_mul(each.into()).saturating_add(number.into()).clamp(0, u64::MAX.into()) as u64
         };

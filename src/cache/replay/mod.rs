@@ -186,7 +186,12 @@ impl Recording {
             Size::Unlimited => (0..self.tiers.len()).collect(),
             Size::Blocks(_) | Size::Bytes(_) => {
                 let resized: BTreeSet<_> = self.tiers_at(setting.tier).collect();
-                ensure!(!resized.is_empty(), Invalid, "no recorded cache has a store with a tier {}", setting.tier);
+                ensure!(
+                    !resized.is_empty(),
+                    Invalid,
+                    "no recorded cache has a store with a tier {}",
+                    setting.tier
+                );
                 resized
             }
         };
@@ -217,7 +222,9 @@ impl Recording {
                 let more = engine.play(record, &mut hollows)?;
                 hits = Hits { all: hits.all + more.all, resident: hits.resident + more.resident };
                 matches!(record, Record::Request(_)).then(&mut on_request);
-            } else if let (Some(tier), Record::Actions { actions, .. }) = (self.tiers.of((session, handle)), record) {
+            } else if let (Some(tier), Record::Actions { actions, .. }) =
+                (self.tiers.of((session, handle)), record)
+            {
                 actions.iter().try_for_each(|action| hollows[tier].act((session, handle), action))?;
             }
             if self.ends[&session] == place {

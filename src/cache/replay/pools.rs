@@ -55,7 +55,8 @@ pub fn pools(recorded: &Recorded, size: u64) -> Vec<(u64, Pages)> {
         // The policy learns by its size, so the recorded one is never cut down.
         let room = if size == was { had } else { has.min(recorded.most_blocks) };
         // A request brings pages of its own. With no paged space, the pools' sizes also size the tree.
-        let spare = if is_spine || (size == was && spine_of(config).is_some()) { recorded.longest } else { 0 };
+        let spare =
+            if is_spine || (size == was && spine_of(config).is_some()) { recorded.longest } else { 0 };
         let fresh = 0..room.saturating_add(spare).try_into().unwrap_or(u32::MAX);
         let gain = i128::from(has) - i128::from(had);
         (room, Pages { fresh, returned: Vec::new(), page_bytes: space.page_bytes, gain })

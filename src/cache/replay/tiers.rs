@@ -37,7 +37,10 @@ pub struct Tiers {
 impl Tier {
     fn recorded(&self) -> Option<Shape> {
         let directory = self.directory.as_ref()?;
-        Some(Shape { pages: directory.capacity_bytes / Shape::PAGE_BYTES, entries: directory.max_objects.into() })
+        Some(Shape {
+            pages: directory.capacity_bytes / Shape::PAGE_BYTES,
+            entries: directory.max_objects.into(),
+        })
     }
 
     fn blocks_in(&self, shape: Shape) -> u64 {
@@ -50,14 +53,20 @@ impl Tier {
         let recorded = self.recorded().unwrap_or(Shape { pages: 0, entries: 0 });
         let room = |blocks: u64, total: u64| blocks.saturating_mul(total).div_ceil(self.blocks);
         let resize = |had: u64, total| {
-            had.saturating_sub(room(self.blocks_in(recorded), total)).saturating_add(room(blocks, total)).max(1)
+            had.saturating_sub(room(self.blocks_in(recorded), total))
+                .saturating_add(room(blocks, total))
+                .max(1)
         };
-        Shape { pages: resize(recorded.pages, self.total.pages), entries: resize(recorded.entries, self.total.entries) }
+        Shape {
+            pages: resize(recorded.pages, self.total.pages),
+            entries: resize(recorded.entries, self.total.entries),
+        }
     }
 
     /// A directory whose URL gave `objects` keeps them in proportion.
     fn for_budget(&self, budget: u64) -> Result<Shape> {
-        let chosen = self.directory.as_ref().filter(|it| Shape::of(it.budget_bytes, None).ok() != self.recorded());
+        let chosen =
+            self.directory.as_ref().filter(|it| Shape::of(it.budget_bytes, None).ok() != self.recorded());
         let in_proportion = |it: &DirectoryConfig| {
             (u128::from(it.max_objects) * u128::from(budget)).div_ceil(it.budget_bytes.max(1).into()) as u64
         };
@@ -66,7 +75,11 @@ impl Tier {
 }
 
 impl Tiers {
-    pub fn new(configs: &[(Handle, &TierConfig)], records: &[(u64, Record)], doubts: &mut BTreeSet<Doubt>) -> Self {
+    pub fn new(
+        configs: &[(Handle, &TierConfig)],
+        records: &[(u64, Record)],
+        doubts: &mut BTreeSet<Doubt>,
+    ) -> Self {
         let (mut tiers, mut known) = (Self { all: Vec::new(), by_handle: BTreeMap::new() }, BTreeMap::new());
         for &(handle, TierConfig { tier, directory, .. }) in configs {
             let place = known.entry(directory.as_ref().map(|it| it.id.0).ok_or(tier)).or_insert_with(|| {
@@ -152,7 +165,8 @@ impl Tiers {
             Size::Unlimited => None,
         };
         // One that is never half full evicts nothing, and a small table does the same.
-        let may_evict = |shape: &Shape| shape.pages / 2 < tier.total.pages || shape.entries / 2 < tier.total.entries;
+        let may_evict =
+            |shape: &Shape| shape.pages / 2 < tier.total.pages || shape.entries / 2 < tier.total.entries;
         Hollow::new(shape.filter(may_evict), policy.unwrap_or(self.policy(place)), tier.catalogue.clone())
     }
 }

@@ -23,14 +23,20 @@ impl Resident {
 
     /// `index` is of the slots that the request's space has.
     #[inline]
-    pub(super) fn tell_of_demand(&self, tree: &Tree, (request, index): (&Evict, Option<usize>), key: Option<Key>) {
+    pub(super) fn tell_of_demand(
+        &self,
+        tree: &Tree,
+        (request, index): (&Evict, Option<usize>),
+        key: Option<Key>,
+    ) {
         let &Evict { space, target_bytes, max_bytes, max_pages, classes, protected_bytes, commit } = request;
         if commit == Commit::Never {
             return;
         }
         self.model.observer.acted(|| {
             let slots = index.map(|index| &tree.slots[index]);
-            let (filled, owned) = slots.map_or((tree.blocks, &tree.owned), |slots| (slots.filled, &slots.owned));
+            let (filled, owned) =
+                slots.map_or((tree.blocks, &tree.owned), |slots| (slots.filled, &slots.owned));
             Action::Demand(Demand {
                 space,
                 pages: (filled + owned.loose.len()) as u32,

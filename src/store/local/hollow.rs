@@ -229,7 +229,8 @@ impl Hollow {
                 Ok(())
             })?,
             Action::Commit { time, pin } => self.at(time, |this| {
-                let reserved = this.pins.get_mut(&(user, pin)).and_then(|pins| Arc::get_mut(pins.first_mut()?));
+                let reserved =
+                    this.pins.get_mut(&(user, pin)).and_then(|pins| Arc::get_mut(pins.first_mut()?));
                 reserved.map_or(Ok(()), |reserved| reserved.commit(0, &this.control).map(drop))
             })?,
             Action::Unpin { pin } => drop(self.pins.get_mut(&(user, pin)).and_then(Vec::pop)),
@@ -238,7 +239,10 @@ impl Hollow {
             Action::Doom { hash } => drop(self.doomed.insert(hash.0)),
             Action::Purge { takes_all } => {
                 let doomed = std::mem::take(&mut self.doomed);
-                local.kill_matching(|name| takes_all || doomed.contains(&local.table.hash(name)), &self.control)?;
+                local.kill_matching(
+                    |name| takes_all || doomed.contains(&local.table.hash(name)),
+                    &self.control,
+                )?;
             }
             Action::Rebuild if local.table.high_water() != Ok(0) => {
                 local.table.add_chore(Chore::Rebuild);

@@ -67,7 +67,10 @@ use crate::{
     memory::Copier,
     op::Control,
     policy::{Policy, Ranker},
-    records::{action::Action, record::{Id as Hash, Removal}},
+    records::{
+        action::Action,
+        record::{Id as Hash, Removal},
+    },
     sys,
     sys::sync::Mutex,
 };

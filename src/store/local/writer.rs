@@ -133,8 +133,7 @@ impl<'a> Writer<'a> {
     pub fn reserve(&mut self, record: &mut Record, daily_writes: Option<u64>) -> Sound<Reserved> {
         let (family, wear) = (record.family(), &self.table.header().wear);
         let bytes = u64::from(pages_for(record.size())) * PAGE_BYTES;
-        if daily_writes
-            .is_some_and(|limit| wear.in_last_day(self.ledger.clock).saturating_add(bytes) > limit)
+        if daily_writes.is_some_and(|limit| wear.in_last_day(self.ledger.clock).saturating_add(bytes) > limit)
         {
             return Ok(Reserved::WriteLimit);
         }

@@ -111,7 +111,9 @@ impl Connection {
             }
             match io(&mut self.stream) {
                 Ok(0) => return Err(error!(Io, "the server closed the connection")),
-                Err(cause) if matches!(cause.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => waited += wait,
+                Err(cause) if matches!(cause.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
+                    waited += wait
+                }
                 other => return other.map_err(failed),
             }
         }
