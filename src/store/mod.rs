@@ -28,7 +28,7 @@ pub use hold::Borrow;
 pub(crate) use item::Label;
 pub use item::{Item, Metadata, Outcome};
 pub use level::Medium;
-pub(crate) use local::{Catalogue, Hollow, Shape};
+pub(crate) use local::{Aliases, Hollow, Shape};
 pub use local::{Eviction, Listing, Stats, Verification};
 pub(crate) use object::Pinned;
 pub use object::Reservation;

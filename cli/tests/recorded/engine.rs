@@ -241,6 +241,10 @@ impl Engine {
                 sequence.append(&tokens(chat[done..].to_vec()), &[]).unwrap();
             }
             let end = (done + step_blocks).min(if done < prompt_blocks { prompt_blocks } else { chat.len() });
+            // A checkpoint is worth taking where an earlier prompt branched off.
+            let end = Some(found.paged_tokens / BLOCK)
+                .filter(|branch| (done + 1..end).contains(branch))
+                .unwrap_or(end);
             if has_variants {
                 let step = Step::prefill(done * BLOCK..end * BLOCK);
                 sequence

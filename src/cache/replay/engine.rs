@@ -2,7 +2,7 @@
 
 use std::{ops::Range, sync::Arc, time::Duration};
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::{
     Hits, Recorded, Setting, Size,
@@ -15,7 +15,7 @@ use crate::{
         ResidentOptions, Sequence, resident::Publisher,
     },
     error::ensure,
-    key::{Identity, Key, Origin, Provenance, Scope, Selector, Space, SpaceKind, Tenant, Variant},
+    key::{Identity, Key, Origin, Provenance, Scope, Selector, Space, SpaceKind, Tenant},
     op::Control,
     records::{
         Record,
@@ -40,8 +40,6 @@ pub struct Engine<'a> {
     pages: Vec<Pages>,
     /// Of each block that was last published with another than the default.
     origins: FxHashMap<u64, Origin>,
-    /// The blocks that were published in each space but the first paged one.
-    captured: FxHashSet<(usize, u64)>,
     /// The recorded write-backs are those of other evictions, so the store gets each block as it is published.
     writes_through: bool,
 }
@@ -106,8 +104,8 @@ impl<'a> Engine<'a> {
             });
         }
         let cache = Cache::open(store, Identity::default().add(b"model", b"replay")?, options)?;
-        let (control, (holders, origins, captured)) = (Control::new(Duration::MAX), Default::default());
-        Ok(Self { holders, cache, config, control, tiers, pages, origins, captured, writes_through })
+        let (control, (holders, origins)) = (Control::new(Duration::MAX), Default::default());
+        Ok(Self { holders, cache, config, control, tiers, pages, origins, writes_through })
     }
 
     pub fn play(&mut self, record: &Record, hollows: &mut [Hollow]) -> Result<Hits> {
@@ -149,13 +147,7 @@ impl<'a> Engine<'a> {
         let query = Query { shard: request.shard, known_tokens: given * size, max_tokens, accept };
         let (found, lease) = self.cache.acquire(&sequence, query, &self.control)?;
         self.tiers.iter().try_for_each(|&tier| hollows[tier].refill())?;
-        if request.holder == 0 {
-            self.store_again(
-                &sequence,
-                (found.n_tokens / size).max(given)..request.matched as usize,
-                hollows,
-            )?;
-        } else {
+        if request.holder != 0 {
             let lacks_entry =
                 request.known == request.matched && found.n_tokens / size < request.known as usize;
             if lacks_entry || found.resident_tokens / size < request.known as usize {
@@ -167,20 +159,6 @@ impl<'a> Engine<'a> {
         let [all, resident] = [found.n_tokens, found.resident_tokens]
             .map(|tokens| (tokens / size).saturating_sub(given) as u64);
         Ok(Hits { all, resident })
-    }
-
-    /// An engine that computes blocks again also stores the windows and checkpoints on its way.
-    fn store_again(&self, sequence: &Sequence, blocks: Range<usize>, hollows: &mut [Hollow]) -> Result<()> {
-        let sparse = self.cache.model.stateful().filter(|(_, space)| space.kind != SpaceKind::Paged);
-        let shards =
-            |(space, _)| (0..self.config.shards).map(move |shard| Address { space: space as u32, shard });
-        for address in sparse.flat_map(shards) {
-            for block in blocks.clone() {
-                let name = self.cache.name(sequence.tenant(), sequence.key(block)?, address, Variant::Clean);
-                self.tiers.iter().try_for_each(|&tier| hollows[tier].put_again(name.as_name()))?;
-            }
-        }
-        Ok(())
     }
 
     /// Publishes what was resident live, since the recorded engine had no need to.
@@ -198,15 +176,11 @@ impl<'a> Engine<'a> {
             progress.provenance = provenance;
             progress.held_blocks().min(end)
         };
-        if let Some(spine) = model.spine.filter(|_| !model.is_hybrid()) {
-            return self.place(sequence, (spine, held..end), Marks::default(), false, hollows);
-        }
         let others = model.stateful().map(|(space, _)| space).filter(|&space| Some(space) != model.spine);
-        for (block, key) in request.blocks.iter().enumerate().take(end).skip(held) {
-            let had = Vec::from_iter(others.clone().filter(|&space| self.captured.contains(&(space, key.0))));
-            for space in model.spine.into_iter().chain(had) {
-                self.place(sequence, (space, block..block + 1), Marks::default(), false, hollows)?;
-            }
+        for space in model.spine.into_iter().chain(others.filter(|_| request.known == request.matched)) {
+            let is_paged = model.spaces[space].kind == SpaceKind::Paged;
+            let blocks = if is_paged { held..end } else { model.needed(space, end) };
+            self.place(sequence, (space, blocks), Marks::default(), false, hollows)?;
         }
         Ok(())
     }
@@ -219,10 +193,6 @@ impl<'a> Engine<'a> {
             start <= blocks.start && blocks.start < blocks.end && blocks.end <= publish.length as usize;
         ensure!(is_sound, Invalid, "a recorded publish lists other blocks than it names");
         self.cache.resident()?.page_set(space)?;
-
-        if self.cache.model.spine != Some(space) {
-            self.captured.extend(keys[blocks.start - start..].iter().map(|&key| (space, key)));
-        }
 
         let mut holder = self.take_holder(publish.holder, publish.tenant)?;
         let Sequence { content, progress: shared } = &mut holder.sequence;

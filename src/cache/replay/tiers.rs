@@ -16,13 +16,13 @@ use crate::{
         action::Action,
         record::{CacheConfig, DirectoryConfig, TierConfig},
     },
-    store::{Catalogue, Hollow, Shape},
+    store::{Aliases, Hollow, Shape},
 };
 
 struct Tier {
     /// A server has none, and is replayed as if it never evicted.
     directory: Option<DirectoryConfig>,
-    catalogue: Arc<Catalogue>,
+    aliases: Arc<Aliases>,
     /// What all its objects would take together.
     total: Shape,
     /// How many blocks those are of.
@@ -85,8 +85,8 @@ impl Tiers {
             let place = known.entry(directory.as_ref().map(|it| it.id.0).ok_or(tier)).or_insert_with(|| {
                 let doubt = |it: &DirectoryConfig| (!it.was_new).then_some(Doubt::UsedDirectory);
                 doubts.extend(directory.as_ref().map_or(Some(Doubt::Server), doubt));
-                let (catalogue, total) = (Arc::default(), Shape { pages: 0, entries: 0 });
-                tiers.all.push(Tier { directory: directory.clone(), catalogue, total, blocks: 1 });
+                let (aliases, total) = (Arc::default(), Shape { pages: 0, entries: 0 });
+                tiers.all.push(Tier { directory: directory.clone(), aliases, total, blocks: 1 });
                 tiers.all.len() - 1
             });
             tiers.by_handle.insert(handle, *place);
@@ -119,11 +119,11 @@ impl Tiers {
     }
 
     fn add_objects(&mut self, tier: usize, actions: &[Action]) {
-        let Tier { catalogue, total, .. } = &mut self.all[tier];
-        let catalogue = Arc::make_mut(catalogue);
+        let Tier { aliases, total, .. } = &mut self.all[tier];
+        let aliases = Arc::make_mut(aliases);
         for action in actions {
             if let Action::Use { object, .. } | Action::Reserve { object, .. } = action
-                && catalogue.insert(object.id, *object).is_none()
+                && aliases.insert(object.id, object.hash).is_none()
             {
                 total.pages = total.pages.saturating_add(object.bytes.div_ceil(Shape::PAGE_BYTES));
                 total.entries += 1;
@@ -167,6 +167,6 @@ impl Tiers {
         // One that is never half full evicts nothing, and a small table does the same.
         let may_evict =
             |shape: &Shape| shape.pages / 2 < tier.total.pages || shape.entries / 2 < tier.total.entries;
-        Hollow::new(shape.filter(may_evict), policy.unwrap_or(self.policy(place)), tier.catalogue.clone())
+        Hollow::new(shape.filter(may_evict), policy.unwrap_or(self.policy(place)), tier.aliases.clone())
     }
 }

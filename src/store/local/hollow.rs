@@ -39,8 +39,8 @@ use crate::{
     sys::{file::nameless, fork::UninheritedFile, sync::Mutex},
 };
 
-/// A recorded tier's objects, by their ids.
-pub type Catalogue = FxHashMap<Id, Object>;
+/// From each object's id to what the recorded tier hashed its name to.
+pub type Aliases = FxHashMap<Id, Id>;
 
 /// A session, and its handle of the tier.
 type User = (u64, u32);
@@ -64,7 +64,7 @@ impl Shape {
 
 /// What stands in for a table's seed and clock.
 pub struct Stage {
-    catalogue: Arc<Catalogue>,
+    aliases: Arc<Aliases>,
     now: AtomicU64,
     is_acting: AtomicBool,
 }
@@ -80,7 +80,7 @@ impl Stage {
         let own = str::from_utf8(name).ok().and_then(|digits| u64::from_str_radix(digits, 16).ok());
         own.unwrap_or_else(|| {
             let id = object_id(name);
-            self.catalogue.get(&id).map_or(id, |object| object.hash).0
+            self.aliases.get(&id).unwrap_or(&id).0
         })
     }
 
@@ -108,9 +108,9 @@ pub struct Hollow {
 
 impl Hollow {
     /// With no shape, it has room for every object.
-    pub fn new(shape: Option<Shape>, policy: Policy, catalogue: Arc<Catalogue>) -> Result<Self> {
+    pub fn new(shape: Option<Shape>, policy: Policy, aliases: Arc<Aliases>) -> Result<Self> {
         // Objects that are dead and pinned, or not yet committed, take room too.
-        let ample = 2 * catalogue.len() as u64 + 1024;
+        let ample = 2 * aliases.len() as u64 + 1024;
         let Shape { pages, entries } = shape.unwrap_or(Shape { pages: ample, entries: ample });
         ensure!(
             (1..=MAX_BUDGET / PAGE_BYTES).contains(&pages) && (1..=MAX_ENTRIES).contains(&entries),
@@ -118,7 +118,7 @@ impl Hollow {
             "no directory has {pages} pages and {entries} objects"
         );
         let format = Format { budget: 0, entries: entries as u32, pages: pages as u32, seed: 0 };
-        let table = Table::staged(format, Stage { catalogue, now: 0.into(), is_acting: false.into() })?;
+        let table = Table::staged(format, Stage { aliases, now: 0.into(), is_acting: false.into() })?;
         let failed = |cause| Error::io("make a directory to replay in", cause);
         let locks = UninheritedFile::open(nameless).map_err(failed)?;
         let slot = Slot::claim(locks, &table.header().open_slots).map_err(failed)?;
@@ -198,13 +198,6 @@ impl Hollow {
         let object = object_of(item, |name| self.local.table.hash(name));
         self.metadata.insert(object.hash, item.metadata);
         self.at(0, |this| this.store(&object).map(drop))
-    }
-
-    /// Stores an object as the recorded tier did at some other time, if it ever did.
-    pub fn put_again(&mut self, name: Name<'_>) -> Result<()> {
-        let stage = self.local.table.stage.as_ref();
-        let object = stage.and_then(|stage| stage.catalogue.get(&object_id(name.as_bytes())).copied());
-        object.map_or(Ok(()), |object| self.at(0, |this| this.store(&object).map(drop)))
     }
 
     pub fn act(&mut self, user: User, action: &Action) -> Result<()> {

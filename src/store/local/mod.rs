@@ -37,7 +37,7 @@ use std::{
 };
 
 pub use evict::Eviction;
-pub use hollow::{Catalogue, Hollow, Shape};
+pub use hollow::{Aliases, Hollow, Shape};
 pub use object::{Borrow, Pinned, Reservation};
 pub use survey::{Listing, Stats, Verification};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
