@@ -25,10 +25,14 @@ const MODELS: [&[SpaceKind]; 5] =
 
 /// The engine restarts halfway, as another session. Gives the live hits.
 fn record(setup: Setup, seed: u64) -> (Recorder, u64) {
+    record_many(setup, seed, REQUESTS)
+}
+
+fn record_many(setup: Setup, seed: u64, requests: usize) -> (Recorder, u64) {
     let (recorder, mut traffic) = (Recorder::new(Level::Full), Traffic::new(seed));
-    Engine::open(setup, &recorder.path("kv")).run(&mut traffic, REQUESTS / 2);
+    Engine::open(setup, &recorder.path("kv")).run(&mut traffic, requests / 2);
     recorder.next_session(Level::Full);
-    Engine::open(setup, &recorder.path("kv")).run(&mut traffic, REQUESTS / 2);
+    Engine::open(setup, &recorder.path("kv")).run(&mut traffic, requests / 2);
     records::stop(PATIENCE).unwrap();
     (recorder, traffic.hits)
 }
@@ -102,6 +106,15 @@ fn a_directory_replays_exactly() {
 }
 
 #[test]
+fn a_directory_whose_policy_has_learnt_from_its_clock_replays_exactly() {
+    let (recorder, live) = record_many(Setup { tier_kib: &[800], ..Setup::default() }, 1, 10 * REQUESTS);
+    let [own, lru] = POLICIES
+        .map(|policy| hits(&recorder.tool(&["replay", "--bytes", "800KiB", "--policy", policy.name()])[0]));
+    assert_eq!(own, live);
+    assert_ne!(lru, live);
+}
+
+#[test]
 fn shards_in_two_directories_replay_exactly() {
     check_exact(Setup { tier_kib: &[500, 1500], shards: 2, ..Setup::default() });
 }
@@ -150,7 +163,14 @@ fn at_other_sizes_and_policies_it_comes_close_to_an_engine_that_had_them() {
             let replayed =
                 hits(&recorder.tool(&["replay", &option, &size, "--policy", other.policy.name()])[0]);
             println!("{live} live, {replayed} replayed, {real} real: {other:?}");
-            assert!(replayed.abs_diff(real) * 100 <= real * 100, "{replayed} for {real} with {other:?}");
+            let percent = match (other.tier_kib.is_empty(), kinds.len()) {
+                // Where the engine would have taken its checkpoints is not known.
+                (_, 2) if real < live => 100,
+                (true, _) => 5,
+                (false, _) => 15,
+            };
+            assert!(replayed.abs_diff(real) * 100 <= real * percent, "{replayed} for {real} with {other:?}");
+            assert!(other.policy != recorded.policy || (replayed < live) == (real < live));
         }
     }
 }
