@@ -30,8 +30,8 @@ use model::Model;
 pub use progress::{Demoted, SpaceStatus, Step};
 use resident::Resident;
 pub use resident::{
-    Commit, Evict, EvictOutcome, Evicted, Marks, NO_PAGE, Offload, PageList, PageSet, Placed,
-    ResidentOptions, ResidentStats,
+    Commit, Evict, EvictOutcome, Evicted, Marks, NO_PAGE, Offload, PageSet, Placed, ResidentOptions,
+    ResidentStats,
 };
 pub use search::{Accept, Match, Query, Stop};
 use sequence::Content;

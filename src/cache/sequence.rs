@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Match, Model, SpaceStatus, Step, progress::Progress, resident::PageList};
+use super::{Match, Model, SpaceStatus, Step, progress::Progress};
 use crate::{
     Result,
     error::ensure,
@@ -123,8 +123,8 @@ impl Sequence {
 
     /// For each leading block that is resident, its page in a space, or `NO_PAGE`. No eviction takes them
     /// while the sequence holds them.
-    pub fn pages(&self, space: u32) -> Result<PageList> {
+    pub fn pages(&self, space: u32) -> Result<Vec<u32>> {
         self.content.model.space(space)?;
-        self.progress.lock().hold.as_ref().map_or(Ok(PageList::new()), |hold| hold.pages(space as usize))
+        self.progress.lock().hold.as_ref().map_or(Ok(Vec::new()), |hold| hold.pages(space as usize))
     }
 }

@@ -65,13 +65,8 @@ impl<T> Listing<'_, T> {
     }
 
     /// Gives the count of all the values.
-    pub(super) fn fill(mut self, values: impl Iterator<Item = T>) -> usize {
-        let mut count = 0;
-        for value in values {
-            self.set(count, value);
-            count += 1;
-        }
-        count
+    pub(super) fn fill(self, mut values: impl Iterator<Item = T>) -> usize {
+        self.0.iter_mut().zip(&mut values).map(|(place, value)| place.write(value)).count() + values.count()
     }
 }
 

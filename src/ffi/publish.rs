@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     Result,
-    cache::{Address, Cache, Contents, Marks, PageList, Placed, Publish, Published, Subject, put},
+    cache::{Address, Cache, Contents, Marks, Placed, Publish, Published, Subject, put},
     error::ensure,
     op::Lane,
 };
@@ -130,7 +130,7 @@ unsafe fn publish_pages(cache: &Cache, given: &kvloft_publish_request) -> Result
     let (count, marks) = (given.n_pages, marks(given.classes, given.priority)?);
     // SAFETY: by this function's contract. The pages are copied first, since a result may lie over them.
     unsafe {
-        let mut pages = PageList::from_slice(page_numbers(given.pages, count, "pages")?);
+        let mut pages = page_numbers(given.pages, count, "pages")?.to_vec();
         let out_freed = Listing::new(given.out_freed, count, "out_freed")?;
         ensure!(given.out_pages != given.out_freed || count == 0, Invalid, "out_pages is out_freed");
         let out_pages =

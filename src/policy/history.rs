@@ -52,10 +52,8 @@ impl History<'_> {
     #[inline(always)]
     pub fn take(&self, key: u64, now: u64) -> Option<Usage> {
         let bucket = self.bucket(key)?;
-        // One branch for all the ways.
-        let is_its = |way: usize| usize::from(bucket[way].load(Relaxed) >> MARK_SHIFT == mark(key)) << way;
-        let way = (0..WAYS).map(is_its).sum::<usize>().trailing_zeros() as usize;
-        let word = bucket.get(way)?.load(Relaxed);
+        let words = bucket.iter().map(|way| way.load(Relaxed));
+        let (way, word) = words.enumerate().find(|(_, word)| word >> MARK_SHIFT == mark(key))?;
         for way in way..WAYS {
             bucket[way].store(bucket.get(way + 1).map_or(0, |next| next.load(Relaxed)), Relaxed);
         }

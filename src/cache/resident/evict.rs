@@ -1,7 +1,7 @@
 //! Handing pages back: for room, by key, and after a purge.
 
 use super::{
-    Departed, Offload, PageList, Resident, classes::PURGED, condemn::Verdict, journal::Journal, plan::Choice,
+    Departed, Offload, Resident, classes::PURGED, condemn::Verdict, journal::Journal, plan::Choice,
     tree::Tree,
 };
 use crate::{
@@ -67,7 +67,7 @@ pub struct Evicted {
     pub blocks: usize,
     pub bytes: u64,
     /// These are the engine's again.
-    pub pages: PageList,
+    pub pages: Vec<u32>,
 }
 
 impl Commit {
@@ -101,13 +101,13 @@ impl Resident {
     }
 
     #[inline(always)]
-    fn evicted(&self, order: &Order, blocks: usize, is_met: bool, pages: PageList) -> Evicted {
+    fn evicted(&self, order: &Order, blocks: usize, is_met: bool, pages: Vec<u32>) -> Evicted {
         let outcome = if is_met { EvictOutcome::Done } else { EvictOutcome::Short };
         Evicted { outcome, blocks, bytes: blocks as u64 * self.options.pages[order.space].page_bytes, pages }
     }
 
     /// Carries out a plan, and adds the blocks that must be written back.
-    pub(super) fn make_room(&self, tree: &mut Tree, freed: &mut PageList, departed: &mut Vec<Departed>) {
+    pub(super) fn make_room(&self, tree: &mut Tree, freed: &mut Vec<u32>, departed: &mut Vec<Departed>) {
         if self.options.offload == Offload::WriteBack {
             departed.extend(tree.departing());
         }
@@ -122,11 +122,11 @@ impl Resident {
     }
 
     /// Hands back the pages of a space that hold nothing any more.
-    fn hand_back(&self, tree: &mut Tree, order: &Order, is_busy: impl Fn(u32) -> bool, freed: &mut PageList) {
+    fn hand_back(&self, tree: &mut Tree, order: &Order, is_busy: impl Fn(u32) -> bool, freed: &mut Vec<u32>) {
         let purged_only = Choice { target: 0, ..order.choice };
         if self.model.spine.is_none() {
             tree.plan(Choice { most: usize::MAX, ..purged_only }, |_| false);
-            tree.carry_out(false, &mut PageList::new());
+            tree.carry_out(false, &mut Vec::new());
         }
         tree.owned_in(order.index).hand_back(order.room, &is_busy, freed);
         if order.index.is_none() {
@@ -137,7 +137,7 @@ impl Resident {
 
     #[inline(always)]
     pub fn evict(&self, request: &Evict) -> Result<(Evicted, Vec<Departed>)> {
-        let (order, mut pages, mut departed) = (self.order(request)?, PageList::new(), Vec::new());
+        let (order, mut pages, mut departed) = (self.order(request)?, Vec::new(), Vec::new());
         let Order { index, choice, room, .. } = order;
         let mut blocks = 0;
         self.with(|tree| {
@@ -171,7 +171,7 @@ impl Resident {
     /// The target is every variant of the block, and all that follow them. Of the request, only the space,
     /// the maxima and `commit` count.
     pub fn evict_key(&self, key: Key, request: &Evict) -> Result<Evicted> {
-        let (order, mut pages) = (self.order(request)?, PageList::new());
+        let (order, mut pages) = (self.order(request)?, Vec::new());
         self.with(|tree| {
             let tops: Vec<_> = tree.variants(key).filter(|&id| !tree.node(id).is_root()).collect();
             if tops.is_empty() {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{
-    NO_PAGE, PageList, Resident,
+    NO_PAGE, Resident,
     classes::PURGED,
     slots::Claim,
     tree::{Id, Tree},
@@ -93,8 +93,8 @@ impl Hold {
 
     /// For each block, the page that it holds in a space, or `NO_PAGE`.
     #[inline(always)]
-    pub fn pages(&self, space: usize) -> Result<PageList> {
-        let (index, mut pages) = (self.resident.slots_of(space)?, PageList::from_elem(NO_PAGE, self.blocks));
+    pub fn pages(&self, space: usize) -> Result<Vec<u32>> {
+        let (index, mut pages) = (self.resident.slots_of(space)?, vec![NO_PAGE; self.blocks]);
         self.resident.with(|tree| {
             let places = pages.iter_mut().rev().zip(tree.lineage(self.tail));
             match index.map(|index| (index as u32, &tree.slots[index])) {

@@ -31,7 +31,6 @@ pub(super) use plan::Departed;
 pub use publish::Placed;
 pub(super) use publish::Publisher;
 use slots::Slots;
-use smallvec::SmallVec;
 use tree::Tree;
 
 use super::Model;
@@ -51,8 +50,6 @@ const MAX_WINDOW_BLOCKS: usize = 1 << 13;
 /// A model with no paged space still needs a node for each block that leads to a checkpoint.
 const BARE_BLOCKS_PER_PAGE: usize = 1024;
 const BARE_BLOCKS: std::ops::RangeInclusive<usize> = 1 << 16..=1 << 22;
-
-pub type PageList = SmallVec<[u32; 64]>;
 
 /// Over all spaces. A page that several sequences or leases share counts once.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

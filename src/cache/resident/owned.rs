@@ -2,7 +2,7 @@
 
 use bytemuck::allocation::try_zeroed_vec;
 
-use super::{NO_PAGE, PageList};
+use super::NO_PAGE;
 use crate::{
     Result,
     error::{ensure, error},
@@ -64,7 +64,7 @@ impl Owned {
     }
 
     /// Hands back loose pages until `freed` has `most`.
-    pub fn hand_back(&mut self, most: usize, is_busy: impl Fn(u32) -> bool, freed: &mut PageList) {
+    pub fn hand_back(&mut self, most: usize, is_busy: impl Fn(u32) -> bool, freed: &mut Vec<u32>) {
         for index in (0..self.loose.len()).rev() {
             if freed.len() >= most {
                 break;

@@ -9,7 +9,7 @@ use std::{
 use smallvec::SmallVec;
 
 use super::{
-    NO_PAGE, PageList,
+    NO_PAGE,
     classes::{Class, ClassId, PURGED},
     tree::{Id, Node, Tree, halves},
 };
@@ -240,11 +240,25 @@ impl Tree {
         }
     }
 
+    /// Apart from its caller, so that the tables' addresses stay in registers.
+    #[inline(never)]
+    fn remove_run(&mut self, ids: &[Id], is_live: bool, pages: &mut [u32]) {
+        for (&id, page) in ids.iter().zip(pages) {
+            *page = self.node(id).page;
+            self.owned.flip(*page);
+            if is_live {
+                self.hide(id);
+            }
+            self.recycle(id);
+        }
+    }
+
     /// Evicts what was planned. The policy learns only from evictions `for_room`.
-    pub fn carry_out(&mut self, for_room: bool, freed: &mut PageList) {
+    pub fn carry_out(&mut self, for_room: bool, freed: &mut Vec<u32>) {
         let (mut plan, mut bereft) = (std::mem::take(&mut self.plan), SmallVec::<[Id; 16]>::new());
-        let mut rest = &plan.victims[..];
-        freed.reserve(rest.len());
+        let before = freed.len();
+        freed.resize(before + plan.victims.len(), NO_PAGE);
+        let (mut rest, mut pages) = (&plan.victims[..], &mut freed[before..]);
         for &Run { length, is_listed } in &plan.runs {
             let ids = rest.split_off(..length).expect("the runs add up to the victims");
             let first = *self.node(ids[0]);
@@ -257,19 +271,13 @@ impl Tree {
                 let keys = keys.inspect(|&key| self.prefetch_first_in_bucket(key)).map(|key| halves(key)[1]);
                 self.learning.ranker().evict_alike(keys, first.usage(0), self.now, self.blocks);
             }
-            freed.extend(
-                ids.iter().map(|&id| self.nodes[id as usize].page).inspect(|&page| self.owned.flip(page)),
-            );
             self.classes.get(first.class).blocks -= length;
             // The others' parents go with them.
             self.unlink(ids[length - 1]);
             bereft.push(self.node(ids[length - 1]).parent);
-            for &id in ids {
-                if first.class != PURGED {
-                    self.hide(id);
-                    self.announce_removal(self.node(id).key);
-                }
-                self.recycle(id);
+            self.remove_run(ids, first.class != PURGED, pages.split_off_mut(..length).unwrap_or_default());
+            if self.journal.is_some() && first.class != PURGED {
+                ids.iter().for_each(|&id| self.announce_removal(self.node(id).key));
             }
         }
         self.blocks -= plan.victims.len();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::{
-    Departed, Hold, Marks, NO_PAGE, PageList, Resident,
+    Departed, Hold, Marks, NO_PAGE, Resident,
     classes::ClassId,
     plan::Choice,
     slots::Claim,
@@ -26,7 +26,7 @@ pub struct Placed {
     pub duplicates: usize,
     pub stored: usize,
     /// For the engine to free: its own copies of the duplicates, and then the pages that were displaced.
-    pub freed: PageList,
+    pub freed: Vec<u32>,
     pub displaced: usize,
 }
 
@@ -76,13 +76,7 @@ impl Tree {
     }
 
     /// Adds blocks behind a pinned one, and moves its pin to the last of them.
-    fn grow(
-        &mut self,
-        mut tail: Id,
-        (digests, pages): (&[Digest], &[u32]),
-        ends: bool,
-        class: ClassId,
-    ) -> Id {
+    fn grow(&mut self, tail: Id, (digests, pages): (&[Digest], &[u32]), ends: bool, class: ClassId) -> Id {
         let (keys, mut levels) =
             (digests.iter().map(Key::from), SmallVec::<[u8; 256]>::from_elem(0, pages.len()));
         self.learning.ranker().admit_chain(
@@ -91,11 +85,11 @@ impl Tree {
             self.now,
             &mut levels,
         );
-        for ((key, &page), &level) in keys.zip(pages).zip(&levels) {
-            tail = self.add(key, tail, page, class, level);
-            self.node_mut(tail).pins = 1;
-        }
-        tail
+        self.add_chain(
+            tail,
+            class,
+            keys.zip(pages).zip(&levels).map(|((key, &page), &level)| (key, page, level)),
+        )
     }
 
     /// How many of the blocks from `first` on get a place beside the other variants of their keys.
@@ -142,7 +136,7 @@ impl Resident {
     }
 
     /// Hands back up to `most` pages, as many as `target` of them live ones of no higher priority.
-    fn displace(&self, tree: &mut Tree, choice: Choice, freed: &mut PageList, departed: &mut Vec<Departed>) {
+    fn displace(&self, tree: &mut Tree, choice: Choice, freed: &mut Vec<u32>, departed: &mut Vec<Departed>) {
         let is_busy = self.busy(self.model.spine);
         if tree.is_hybrid() {
             let verdict =
@@ -180,7 +174,7 @@ impl Resident {
             tree.journal.iter().filter(|_| found < end).try_for_each(|journal| journal.check_room())?;
             tree.classes.intern(marks)?;
             let duplicates = found - first;
-            let mut resident = PageList::from_elem(0, duplicates);
+            let mut resident = vec![0; duplicates];
             let chain = tail.into_iter().flat_map(|tail| tree.lineage(tail));
             resident.iter_mut().rev().zip(chain).for_each(|(page, id)| *page = tree.node(id).page);
             tree.owned.claim(pages, &resident)?;
@@ -261,7 +255,7 @@ fn publish_slots(
     };
     let taken = (first..).zip(ids.iter().zip(&*pages)).take_while(is_taken).count();
     pages[taken..].iter().try_for_each(|&page| slots.owned.check_free(page))?;
-    let resident: PageList = ids[..taken].iter().map(|&id| slots.get(id).page).collect();
+    let resident: Vec<u32> = ids[..taken].iter().map(|&id| slots.get(id).page).collect();
     let (span, mut placed) = (slots.span, Placed::default());
     tree.slots[index].owned.claim(pages, &resident)?;
     pages[taken..].iter().for_each(|&page| tree.slots[index].owned.flip(page));

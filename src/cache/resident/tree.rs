@@ -95,6 +95,7 @@ impl Learning {
 pub struct Tree {
     pub nodes: Vec<Node>,
     first_free: Id,
+    free_nodes: usize,
     /// Chained through the nodes, so that it never rehashes and a removal leaves no tombstone.
     buckets: Vec<Id>,
     seed: u64,
@@ -134,6 +135,7 @@ impl Tree {
         Ok(Self {
             nodes,
             first_free: NONE,
+            free_nodes: 0,
             buckets: try_zeroed_vec(BUCKETS_PER_BLOCK * capacity).map_err(|()| no_memory())?,
             seed: sys::host::random().map_err(|cause| Error::io("get a random seed", cause))?,
             classes: Classes::new(),
@@ -218,10 +220,8 @@ impl Tree {
     /// A chain mostly takes a run of nodes that another has left, so its next ones can be guessed.
     #[inline(always)]
     pub fn prefetch_beyond(&self, id: Id, parent: Id) {
-        let step = if parent > id { 1 } else { -1 };
-        for ahead in [1, 2, 4] {
-            prefetch(self.nodes.as_ptr().wrapping_offset(parent as isize + ahead * step));
-        }
+        let ahead = if parent > id { 3 } else { -3 };
+        prefetch(self.nodes.as_ptr().wrapping_offset(parent as isize + ahead));
     }
 
     fn bucket_from(&self, first: Id) -> impl Iterator<Item = Id> {
@@ -255,17 +255,24 @@ impl Tree {
 
     /// A root lasts while it has pins or children, so the caller must pin it.
     pub fn root(&mut self, tenant: Tenant) -> Id {
-        self.find(Key(tenant.0)).unwrap_or_else(|| self.add(Key(tenant.0), NONE, NONE, ROOTS, 0))
+        self.find(Key(tenant.0)).unwrap_or_else(|| self.add_root(Key(tenant.0), ROOTS))
+    }
+
+    fn add_root(&mut self, key: Key, class: ClassId) -> Id {
+        let id = self.add_chain(NONE, class, [(key, NONE, 0)].into_iter());
+        self.node_mut(id).pins = 0;
+        id
     }
 
     #[cold]
-    fn add_free_node(&mut self) {
+    fn add_free_nodes(&mut self, count: usize) {
         // Only roots can pass the room that was taken, so doubling would be waste.
-        if self.nodes.len() == self.nodes.capacity() {
-            self.nodes.reserve_exact(self.nodes.len() / 8);
+        if self.nodes.len() + count > self.nodes.capacity() {
+            self.nodes.reserve_exact(count + self.nodes.len() / 8);
         }
-        self.first_free = self.nodes.len() as Id;
-        self.nodes.push(Node::default());
+        let first = self.nodes.len();
+        self.nodes.resize(first + count, Node::default());
+        (first..first + count).rev().for_each(|id| self.recycle(id as Id));
     }
 
     /// Makes a node its parent's first child, and gives the sibling that it must point to.
@@ -300,7 +307,7 @@ impl Tree {
     pub fn bury(&mut self, top: Id) {
         self.purge(top);
         if self.graveyard == NONE {
-            self.graveyard = self.add(Key::default(), NONE, NONE, PURGED, 0);
+            self.graveyard = self.add_root(Key::default(), PURGED);
             self.hide(self.graveyard);
             self.node_mut(self.graveyard).pins = 1;
         }
@@ -312,28 +319,34 @@ impl Tree {
         self.settle(above);
     }
 
-    /// Adds a node with no pins, which is not listed as evictable.
-    #[inline(always)]
-    pub fn add(&mut self, key: Key, parent: Id, page: u32, class: ClassId, level: u8) -> Id {
-        if self.first_free == NONE {
-            self.add_free_node();
+    /// Adds nodes behind `parent`, each with its key, page and level. Gives the last, which is pinned once.
+    #[inline(never)]
+    pub fn add_chain(
+        &mut self,
+        mut parent: Id,
+        class: ClassId,
+        blocks: impl ExactSizeIterator<Item = (Key, u32, u8)>,
+    ) -> Id {
+        if blocks.len() == 0 {
+            return parent;
         }
-        let (id, bucket) = (self.first_free, self.bucket(key));
-        self.first_free = self.node(id).next_sibling;
-        let next_sibling = self.link(id, parent);
-        let (next_in_bucket, last_use) = (std::mem::replace(&mut self.buckets[bucket], id), self.now);
-        *self.node_mut(id) = Node {
-            key,
-            last_use,
-            page,
-            parent,
-            next_sibling,
-            next_in_bucket,
-            class,
-            level,
-            ..Node::default()
-        };
-        id
+        if blocks.len() > self.free_nodes {
+            self.add_free_nodes(blocks.len() - self.free_nodes);
+        }
+        self.free_nodes -= blocks.len();
+        let (mut id, last_use) = (self.first_free, self.now);
+        let first = (id, self.link(id, parent));
+        for (key, page, level) in blocks {
+            let (bucket, first_child) = (self.bucket(key), self.node(id).next_sibling);
+            let next_in_bucket = std::mem::replace(&mut self.buckets[bucket], id);
+            let links = Node { parent, first_child, next_in_bucket, children: 1, pins: 1, ..Node::default() };
+            *self.node_mut(id) = Node { key, last_use, page, class, level, ..links };
+            (parent, id) = (id, first_child);
+        }
+        self.first_free = id;
+        self.node_mut(first.0).next_sibling = first.1;
+        *self.node_mut(parent) = Node { first_child: NONE, children: 0, ..*self.node(parent) };
+        parent
     }
 
     /// After this no match finds the node, which must not be hidden already.
@@ -353,6 +366,7 @@ impl Tree {
     #[inline(always)]
     pub fn recycle(&mut self, id: Id) {
         self.node_mut(id).next_sibling = std::mem::replace(&mut self.first_free, id);
+        self.free_nodes += 1;
         // It looks pinned, so that settling it does nothing.
         self.node_mut(id).pins = 1;
     }
