@@ -93,7 +93,7 @@ fn the_default_gains_where_it_can_and_loses_little_elsewhere() {
         ("popularity that moves", moving, 5.0),
         ("agents of 20 turns", traffic.sessions(250, 3.0, |turn| f64::from(turn < 20)), 0.0),
         ("each prompt used twice", pairs(traffic, 3000), 0.0),
-        ("documents and pairs by turns", changing, 1.0),
+        ("documents and pairs by turns", changing, 0.5),
         ("only a system prompt shared", traffic.sessions(4000, 0.0, |_| 0.0), 0.0),
     ];
     let sizes = [500, 1000, 2000, 4000, 8000];

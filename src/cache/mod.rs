@@ -10,6 +10,7 @@ mod model;
 mod observe;
 mod pages;
 mod progress;
+mod query;
 mod resident;
 mod search;
 mod sequence;
@@ -28,12 +29,12 @@ pub use lease::{Lease, Parts};
 pub use leases::{LeaseStats, Leases};
 use model::Model;
 pub use progress::{Demoted, SpaceStatus, Step};
+pub use query::{Accept, Match, Query, Stop};
 use resident::Resident;
 pub use resident::{
     Commit, Evict, EvictOutcome, Evicted, Marks, NO_PAGE, Offload, PageSet, Placed, ResidentOptions,
     ResidentStats,
 };
-pub use search::{Accept, Match, Query, Stop};
 use sequence::Content;
 pub use sequence::Sequence;
 pub use transfer::{Load, Save, Saved};

@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use rustc_hash::FxHashMap;
 
-use super::{Address, Cache, Stop, resident::Lengths, search::Wanted, sequence::Content};
+use super::{Address, Cache, Stop, query::Wanted, resident::Lengths, sequence::Content};
 use crate::{
     ErrorKind, Result,
     key::{Key, Origin, SpaceKind, Variant},
@@ -130,7 +130,7 @@ impl<'a> Survey<'a> {
     /// Whether an object with this metadata may serve as a block.
     fn is_acceptable(&self, block: usize, item: &Item<'_>) -> bool {
         let own =
-            |exact: &super::search::Exact| exact.plan.origin((block + 1) * self.content.model.block_tokens);
+            |exact: &super::query::Exact| exact.plan.origin((block + 1) * self.content.model.block_tokens);
         self.wanted.exact.as_ref().is_none_or(|exact| own(exact).metadata() == item.metadata.as_bytes())
     }
 

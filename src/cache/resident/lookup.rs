@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     Result,
-    cache::{budget::Budget, search::Wanted, sequence::Content},
+    cache::{budget::Budget, query::Wanted, sequence::Content},
     key::{Digest, Provenance, SpaceKind},
 };
 

@@ -10,6 +10,7 @@ mod lookup;
 mod observe;
 mod options;
 mod owned;
+mod pins;
 mod plan;
 mod publish;
 mod slots;

@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::tree::{HAS_STEPS, IS_TAINTED, Id, Tree};
 use crate::{
-    cache::search::Wanted,
+    cache::query::Wanted,
     key::{Digest, Key, Origin, Provenance, Tenant},
 };
 
