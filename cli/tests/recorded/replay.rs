@@ -165,7 +165,7 @@ fn at_other_sizes_and_policies_it_comes_close_to_an_engine_that_had_them() {
             println!("{live} live, {replayed} replayed, {real} real: {other:?}");
             let percent = match (other.tier_kib.is_empty(), kinds.len()) {
                 // Where the engine would have taken its checkpoints is not known.
-                (_, 2) if real < live => 100,
+                (_, 2) if real < live => 50,
                 (true, _) => 5,
                 (false, _) => 15,
             };
