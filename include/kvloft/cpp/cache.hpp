@@ -53,6 +53,21 @@ public:
         return adapter_name_ = detail::c_text(name, "the adapter's name"), *this;
     }
 
+    // Whether they were made alike, but for the adapters' name.
+    bool operator==(const Scope &other) const {
+        const auto same_adapter = [](const kvloft_adapter &a, const kvloft_adapter &b) {
+            return a.digest == b.digest && a.scale == b.scale;
+        };
+        const auto same_medium = [](const kvloft_media &a, const kvloft_media &b) {
+            return a.digest == b.digest && a.position == b.position && a.n_tokens == b.n_tokens;
+        };
+        return salt_ == other.salt_ &&
+               std::equal(adapters_.begin(), adapters_.end(), other.adapters_.begin(), other.adapters_.end(),
+                          same_adapter) &&
+               std::equal(media_.begin(), media_.end(), other.media_.begin(), other.media_.end(),
+                          same_medium);
+    }
+
     // This points into the scope.
     kvloft_scope raw() const noexcept {
         auto scope = detail::sized<kvloft_scope>();

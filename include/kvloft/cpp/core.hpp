@@ -16,6 +16,11 @@
 
 #include "../kvloft.h"
 
+inline bool operator==(const kvloft_digest &a, const kvloft_digest &b) noexcept {
+    return std::equal(std::begin(a.bytes), std::end(a.bytes), b.bytes);
+}
+inline bool operator!=(const kvloft_digest &a, const kvloft_digest &b) noexcept { return !(a == b); }
+
 namespace kvloft {
 
 class Error : public std::runtime_error {

@@ -21,7 +21,7 @@ public:
         if (!lora) throw Error(KVLOFT_ERROR_INVALID, "cannot load " + path + " as a LoRA of this model");
         if (llama_adapter_get_alora_n_invocation_tokens(lora.get()) > 0)
             throw Error(KVLOFT_ERROR_UNSUPPORTED, path + " is an activated LoRA, which starts in mid-prompt");
-        if (detail::bytes_of(store.digest_file(path)) != detail::bytes_of(digest))
+        if (store.digest_file(path) != digest)
             throw Error(KVLOFT_ERROR_BUSY, path + " changed while it was being loaded");
         return Lora(model, lora.release(), digest);
     }
@@ -103,7 +103,7 @@ private:
 
     bool has_control_of(const Adapters &other) const {
         if (!control_ || !other.control_) return control_ == other.control_;
-        return std::memcmp(&control_->digest, &other.control_->digest, sizeof(Digest)) == 0;
+        return control_->digest == other.control_->digest;
     }
 
     const llama_model *model_ = nullptr;

@@ -40,6 +40,9 @@ public:
     // order, which is the tokens' as long as the ring does not wrap inside a piece.
     const size_t piece;
 
+    // If so, a block whose first tokens have left the ring is stored as one piece: the window at its end.
+    bool has_short_window() const { return memory_.window() < block && !memory_.keeps_history(); }
+
     // A whole checkpoint holds all of the ring, and would not fit a smaller one.
     Identity added_to(Identity identity) const {
         if (kind == Whole && memory_.ring_wraps()) identity.add("ring", memory_.ring());

@@ -22,8 +22,9 @@ struct Options {
     bool fingerprint = true;
 };
 
-// One for each context, and used as the context is: by one thread at a time. A misuse throws Error
-// before anything changes. A fault in the store never throws: it gives a shorter match, and is counted.
+// One for each context, and but for `prefetch` used as the context is: by one thread at a time. A misuse
+// throws Error before anything changes. A fault in the store never throws: it gives a shorter match, and is
+// counted.
 class PromptCache {
 public:
     // The context must be empty. The cache decodes a few tokens to measure it, and from then on sets its
@@ -55,6 +56,44 @@ public:
             detail::Restorer(memory_, layout_, storage_, *request, keys).run();
         }
         return request->n_held();
+    }
+
+    // As `restore`, but keeps what `seq` holds of the prompt from its last request, unless the store has
+    // more. So a chat's next turn in the same slot loads nothing, and computes only its new tokens.
+    size_t resume(llama_seq_id seq, Span<const llama_token> prompt, const Adapters &adapters,
+                  const Scope &scope = {}) {
+        if (const size_t n_tokens = held(seq, prompt, adapters, scope)) {
+            detail::Request &request = *slot(seq);
+            const Sequence keys = storage_.cache.sequence(prompt, request.scope);
+            admit(adapters);
+            if (request.audit(memory_) && request.trim(memory_, n_tokens)) {
+                request.go_on(prompt);
+                if (detail::Restorer(memory_, layout_, storage_, request, keys).keep()) return n_tokens;
+            }
+        }
+        return restore(seq, prompt, adapters, scope);
+    }
+
+    // How much of the prompt `resume` could keep, for choosing a slot. It asks no store, and changes nothing.
+    size_t held(llama_seq_id seq, Span<const llama_token> prompt, const Adapters &adapters,
+                const Scope &scope = {}) {
+        const auto &request = slot(seq);
+        const bool is_alike =
+            request && request->adapters == adapters && request->scope == adapters.added_to(scope);
+        return is_alike && is_causal_ && !prompt.empty() ? request->held_of(memory_, prompt) : 0;
+    }
+
+    // Brings the prompt's state into the store's fastest tier, so that a restore waits for no disk or server.
+    // It touches no context, so any thread may call it at any time. A fault is left for the restore to count.
+    void prefetch(Span<const llama_token> prompt, const Adapters &adapters, const Scope &scope = {}) const {
+        const Sequence keys = storage_.cache.sequence(prompt, adapters.added_to(scope));
+        try {
+            const kvloft_match_result stored = storage_.cache.match(keys, storage_.timeout);
+            if (stored.tier_tokens[0] == stored.n_tokens) return;
+            const Lease lease = storage_.cache.acquire(keys, storage_.timeout);
+            for (size_t part = 0; part < lease.parts(); part++) lease.borrow(part, storage_.timeout);
+        } catch (const Error &) {
+        }
     }
 
     // Starts a request that is neither restored nor published, and leaves what `seq` holds, such as a copy

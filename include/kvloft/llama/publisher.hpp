@@ -54,13 +54,17 @@ private:
     }
 
     void put_window(const Sequence &keys, size_t begin) {
-        const size_t end = begin + layout_.block, size = memory_.tail_bytes(layout_.piece);
-        const size_t wanted_from = layout_.history_start(layout_.next_checkpoint(request_, begin));
-        if (end <= wanted_from || begin < memory_.begin(seq_)) return;
-        put(keys, Layout::tail_space, end, layout_.block / layout_.piece * size, [&](Span<uint8_t> room) {
-            for (size_t at = 0; at < room.size(); at += size, begin += layout_.piece) {
+        const size_t end = begin + layout_.block, oldest = memory_.begin(seq_);
+        if (end <= layout_.history_start(layout_.next_checkpoint(request_, begin))) return;
+        size_t piece = layout_.piece;
+        // Other sequences take the cells of tokens that have left the window, even in mid-block.
+        if (begin < oldest && layout_.has_short_window()) piece = memory_.window(), begin = end - piece;
+        if (begin < oldest) return;
+        const size_t size = memory_.tail_bytes(piece);
+        put(keys, Layout::tail_space, end, (end - begin) / piece * size, [&](Span<uint8_t> room) {
+            for (size_t at = 0; at < room.size(); at += size, begin += piece) {
                 const Memory::Scratch scratch(memory_);
-                scratch.add(seq_, begin, begin + layout_.piece);
+                scratch.add(seq_, begin, begin + piece);
                 if (!memory_.read(scratch.id(), {&room[at], size}, Part::Tail)) return false;
             }
             return true;
@@ -69,12 +73,11 @@ private:
 
     void put_whole(const Sequence &keys, const std::vector<size_t> &checkpoints) {
         for (const size_t at : checkpoints) put_state(keys, 0, at, seq_, Part::All);
-        const Sequence marked =
-            storage_.marks->sequence(request_.tokens(0, checkpoints.back()), request_.scope);
-        // A checkpoint can outlive the marks before it.
-        const size_t first = storage_.marks->match(marked, storage_.timeout).n_tokens / layout_.block;
+        const Sequence marked = storage_.marks(request_.tokens(0, checkpoints.back()), request_.scope);
+        // Nothing refreshes a mark, so those that were evicted are written again here.
+        const size_t first = storage_.cache.match(marked, storage_.timeout).n_tokens / layout_.block;
         for (size_t block = first; block < checkpoints.back() / layout_.block; block++)
-            storage_.marks->publish(marked, block, "", 1, {{}, 0, storage_.timeout});
+            storage_.cache.publish(marked, block, "", 1, {{}, 0, storage_.timeout});
     }
 
     void put_state(const Sequence &keys, uint32_t space, size_t end, llama_seq_id seq, Part part) {

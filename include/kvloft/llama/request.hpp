@@ -74,6 +74,21 @@ public:
         take_witness(memory);
     }
 
+    // How many tokens a request for `prompt` could go on from. It must compute at least one.
+    size_t held_of(const Memory &memory, Span<const llama_token> prompt) const {
+        if (stopped_ || !memory.has_ends(seq, n_held_)) return 0;
+        const llama_token *end = prompt.begin() + std::min(n_held_, prompt.size() - 1);
+        const size_t shared = std::mismatch(prompt.begin(), end, tokens_.begin()).first - prompt.begin();
+        return memory.can_go_back(seq, shared) ? shared : 0;
+    }
+
+    // Becomes the request for a prompt that begins with all that the sequence holds.
+    void go_on(Span<const llama_token> prompt) {
+        tokens_.assign(prompt.begin(), prompt.end());
+        n_prompt_ = prompt.size();
+        branch = 0;
+    }
+
     // It starts again from the first token of its prompt.
     void emptied() { n_held_ = n_settled_ = n_published = n_witnessed_ = 0, has_holes_ = false; }
 
@@ -122,7 +137,7 @@ private:
 
     void renew_witness(const Memory &memory) {
         const auto seen = n_witnessed_ ? memory.digest_token(seq, n_witnessed_ - 1) : std::nullopt;
-        if (seen && bytes_of(*seen) != bytes_of(witness_)) stop("its state was replaced");
+        if (seen && *seen != witness_) stop("its state was replaced");
         if (n_witnessed_ != n_held_) take_witness(memory);
     }
 

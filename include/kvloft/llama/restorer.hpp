@@ -1,4 +1,4 @@
-// Loads the longest stored prefix of a prompt into an empty sequence.
+// Gives a request the longest prefix of its prompt: from the store, or from what its sequence holds.
 #ifndef KVLOFT_LLAMA_RESTORER_HPP
 #define KVLOFT_LLAMA_RESTORER_HPP
 
@@ -17,9 +17,10 @@ public:
           keys_(keys),
           seq_(request.seq) {}
 
+    // Into an empty sequence.
     void run() {
         try {
-            if (storage_.marks) find_branch(*storage_.marks);
+            find_branch();
             restore();
         } catch (const Error &error) {
             if (layout_.kind != Layout::Blocks) memory_.trim(seq_, 0);
@@ -29,14 +30,36 @@ public:
         request_.restored(memory_, memory_.end(seq_));
     }
 
+    // For a sequence that holds some of the prompt. False if the store has more.
+    bool keep() {
+        const size_t n_held = request_.n_held();
+        try {
+            const kvloft_match_result stored = storage_.cache.match(keys_, storage_.timeout);
+            if (stored.n_tokens > n_held) return false;
+            find_branch();
+            request_.branch = std::max(request_.branch, stored.paged_tokens);
+            // The store may have lost blocks, and a new checkpoint needs windows that the last did not.
+            request_.n_published = layout_.kind == Layout::BlocksAndWindow
+                                       ? stored.n_tokens
+                                       : std::min(n_held, stored.paged_tokens);
+            // The checkpoint at the prompt's last boundary has been passed, so the next boundary gets one.
+            const size_t last = layout_.whole_blocks(request_.n_prompt() - 1);
+            if (last <= n_held && stored.n_tokens < last) request_.branch = last + layout_.block;
+        } catch (const Error &error) {
+            storage_.fault(error.what());
+        }
+        storage_.counters.tokens_kept += n_held;
+        return true;
+    }
+
 private:
     // Only bad bytes are removed from the store: a full context is no fault of theirs.
     enum Outcome { Done, Damaged, Bad, NoRoom };
 
-    // An acquire, unlike a match, keeps the marks from ageing.
-    void find_branch(const Cache &marks) {
-        const auto keys = marks.sequence(request_.tokens(0, request_.n_prompt()), request_.scope);
-        request_.branch = marks.acquire(keys, storage_.timeout).tokens();
+    void find_branch() {
+        if (layout_.kind != Layout::Whole) return;
+        const Sequence marks = storage_.marks(request_.tokens(0, request_.n_prompt()), request_.scope);
+        request_.branch = storage_.cache.match(marks, storage_.timeout).n_tokens;
     }
 
     Lease acquire(size_t known_tokens, size_t max_tokens) const {
@@ -135,10 +158,16 @@ private:
             size_t begin = (parts.first_block + index) * layout_.block;
             if (begin + layout_.block <= start) continue;
             const Outcome outcome = import(lease, parts.first_part + index, [&](Span<const uint8_t> bytes) {
+                if (layout_.has_short_window() && bytes.size() == memory_.tail_bytes(memory_.window())) {
+                    // What came before would lie behind a gap.
+                    memory_.trim(seq_, 0);
+                    return load_piece(bytes, begin + layout_.block - memory_.window(), memory_.window());
+                }
                 if (bytes.size() != n_pieces * size) return Bad;
                 for (size_t at = 0; at < bytes.size(); at += size, begin += layout_.piece) {
                     if (begin + layout_.piece <= start) continue;
-                    if (const Outcome failure = load_piece({&bytes[at], size}, begin)) return failure;
+                    if (const Outcome failure = load_piece({&bytes[at], size}, begin, layout_.piece))
+                        return failure;
                 }
                 return Done;
             });
@@ -147,9 +176,9 @@ private:
         return Done;
     }
 
-    Outcome load_piece(Span<const uint8_t> bytes, size_t begin) const {
+    Outcome load_piece(Span<const uint8_t> bytes, size_t begin, size_t n_tokens) const {
         const Memory::Scratch scratch(memory_);
-        const size_t end = begin + layout_.piece, n_live = std::min(end, memory_.window() + layout_.piece);
+        const size_t end = begin + n_tokens, n_live = std::min(end, memory_.window() + n_tokens);
         if (!memory_.write(scratch.id(), bytes, Part::Tail))
             return memory_.is_alone(seq_) && n_live <= memory_.ring() ? Bad : NoRoom;
         if (!memory_.spans(scratch.id(), begin, end)) return Bad;

@@ -8,6 +8,8 @@ namespace kvloft::llama {
 
 struct Counters {
     uint64_t tokens_restored = 0;
+    // Those that `resume` found in the sequence itself.
+    uint64_t tokens_kept = 0;
     // Blocks, blocks of a window, and checkpoints.
     uint64_t objects_published = 0;
     uint64_t objects_rejected = 0;
@@ -20,9 +22,13 @@ namespace detail {
 
 struct Storage {
     Storage(const Store &store, const Identity &identity, const Layout &layout, Timeout store_timeout)
-        : cache(Cache::open(layout.added_to(identity), layout.cache_options(store))), timeout(store_timeout) {
-        if (layout.kind != Layout::Whole) return;
-        marks = Cache::open(identity, CacheOptions().store(store).block_tokens(layout.block));
+        : cache(Cache::open(layout.added_to(identity), layout.cache_options(store))),
+          timeout(store_timeout) {}
+
+    // Where there are no blocks to show how far prompts are the same, a mark of one byte stands in for each.
+    // They are checkpoints in a scope of their own, so that a purge takes them and no restore does.
+    Sequence marks(Span<const llama_token> tokens, Scope scope) const {
+        return cache.sequence(tokens, scope.adapter(digest_of("kvloft: marks of prompts"), 1));
     }
 
     void fault(const char *what) {
@@ -31,9 +37,6 @@ struct Storage {
     }
 
     Cache cache;
-    // Where there are no blocks to show how far prompts are the same, a byte stands in for each. As a space
-    // of `cache` they would chain the checkpoints, and none could be evicted before all later ones.
-    std::optional<Cache> marks;
     Timeout timeout;
     Counters counters;
 };
