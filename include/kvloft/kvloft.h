@@ -2,22 +2,54 @@
 //
 // Caveats
 // - The identity is the only guard against resuming another model's state. Put everything in it.
+// - Requests with equal salts share state, and can tell so by their speed. Give each tenant its own.
+// - Memory lent to a submitted operation is in use until the operation has retired, whatever its status.
+// - A load can end short, and its layers are signalled before they are verified. Sample no token until
+//   `n_good` has been read. Use what was read from a borrow only if its release succeeds.
+// - A lease that lies unused expires, by default after 30 s.
 // - A handle belongs to the process that made it. After fork the child gets KVLOFT_ERROR_STALE, and
 //   opens its own.
 // - A store is mapped. If another program shortens its files while it is open, or the device fails under
 //   its table, the process gets SIGBUS. A store's directory must not be on a network file system.
-// - Memory lent to a submitted operation is in use until the operation has retired, whatever its status.
+// - A callback must not throw. If the heap refuses one of the small working allocations, the process aborts.
+// - A purge makes bytes unreachable, and does not overwrite them.
+// - The CUDA path is untested on hardware.
 //
 // Conventions
 // - A call returns KVLOFT_OK or an error code, and kvloft_last_error() names the cause. A miss is not an
 //   error. A call that is refused for its arguments has changed nothing.
 // - A pointer must be valid for its stated size, or NULL. NULL is an error unless the call allows it, its
 //   array is empty, or it is the handle that the call would free. Text ends in NUL.
-// - Zero a struct, then set struct_size to its sizeof. Zero is each field's default. Later versions add
-//   fields at the end, so arrays of structs that may grow are passed with a stride.
+// - Zero a struct, then set struct_size to its sizeof, for results too. Zero is each field's default. Later
+//   versions add fields at the end, so arrays of structs that may grow are passed with a stride.
 // - A timeout of 0 is the store's own, 5 s unless its options say otherwise.
+// - A call that takes `out_op` blocks if that is NULL, and otherwise submits the work and returns.
 // - Any number of threads may pass one handle as a const pointer at once. A call that takes it without
 //   const must be its only user.
+// - Each function's last paragraph says what becomes of its arguments. It *keeps no pointer* once it has
+//   returned, *borrows* memory until the moment that it names, or *takes* a handle and frees it.
+//
+// Words
+//   store       Named bytes outside the engine. Each value is an object, and each backend a tier.
+//   identity    Named fields that say whose state this is. A scope is what one request adds, such as a salt.
+//   sequence    A request's tokens. Each `block_tokens` of them are a block, whose key covers all before it.
+//   space       One kind of state in a model. A checkpoint is a space's state, captured whole at one length.
+//   lease       A pinned match. Its parts are the stored objects that the engine needs to resume.
+//   pool        The engine's KV memory. A page is one block's slot, and is resident while the cache owns it.
+//   provenance  A digest of how state was computed. State that passed through a lossy encoding is tainted.
+//   worker      An engine, as a router's index knows it.
+//
+// A request, for an engine whose state is bytes
+//   once        kvloft_store_connect, kvloft_cache_open
+//   restore     kvloft_sequence_new, kvloft_cache_acquire, kvloft_lease_borrow and kvloft_borrow_release for
+//               each part, kvloft_lease_release
+//   afterwards  kvloft_cache_publish for each new block, kvloft_sequence_free
+// A paged engine makes a kvloft_pool, and calls kvloft_cache_load and kvloft_cache_save in place of borrows
+// and publishes. The store and the index can each be used alone.
+//
+// Below are constants, handles, structs, status codes and functions. The functions come in this order:
+// errors and logging, operations, store, digests, cache, sequences, leases, publish and evict, pools, views,
+// NIXL, transfers, exports, resident pages, routing hashes, filter, index, metrics, records.
 
 #ifndef KVLOFT_H
 #define KVLOFT_H
@@ -25,6 +57,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+// ---- Log levels, for `kvloft_set_log`
 #define KVLOFT_LOG_ERROR 1
 
 #define KVLOFT_LOG_WARNING 2
@@ -33,12 +66,15 @@
 
 #define KVLOFT_LOG_DEBUG 4
 
+// ---- What became of an item: `kvloft_item.outcome`
+//
 // It is not known what became of the item; the call's status says why. A zeroed item says this.
 #define KVLOFT_ITEM_FAILED 0
 
 // Found, read or stored. A put of a name that is there already is done, and changes nothing.
 #define KVLOFT_ITEM_DONE 1
 
+// No tier has it.
 #define KVLOFT_ITEM_MISSING 2
 
 // The memory given is not of the object's size, which is in `object_size`.
@@ -53,16 +89,22 @@
 // The disk has taken its bytes for the day: see the URL option daily_writes.
 #define KVLOFT_ITEM_WRITE_LIMIT 6
 
+// The most that `kvloft_item.metadata` holds.
 #define KVLOFT_MAX_METADATA_BYTES 32
 
+// ---- What a tier is: `kvloft_stats.medium`
+//
+// A directory on tmpfs.
 #define KVLOFT_TIER_MEMORY 1
 
+// Any other directory.
 #define KVLOFT_TIER_DISK 2
 
 #define KVLOFT_TIER_MOONCAKE 3
 
 #define KVLOFT_TIER_VALKEY 4
 
+// ---- Types of memory, and a flag, for `kvloft_region`
 #define KVLOFT_MEMORY_HOST 0
 
 // Host memory that the caller has page-locked. It needs no CUDA driver.
@@ -78,6 +120,8 @@
 // describes a peer's pages for NIXL, and refuses saves, loads and copies.
 #define KVLOFT_REGION_REMOTE 1
 
+// ---- Kinds of space, and a flag, for `kvloft_space`
+//
 // Paged KV: a page for each block. A length is resumed from all the pages before it.
 #define KVLOFT_SPACE_PAGED 0
 
@@ -96,6 +140,8 @@
 // No prefix of the space can be resumed. The model then starts warm only from `kvloft_cache_adopt`.
 #define KVLOFT_SPACE_NOT_CACHEABLE 1
 
+// ---- Kinds of step, and two flags, for `kvloft_step`
+//
 // The engine is about to compute on the sequence. Until the next advance, a snapshot, restore, demote or
 // promote is `KVLOFT_ERROR_BUSY`.
 #define KVLOFT_STEP_BEGIN 1
@@ -113,6 +159,8 @@
 // In a list of pages, a block that has none.
 #define KVLOFT_NO_PAGE 4294967295
 
+// ---- Which state a request takes: `kvloft_match_request.accept`
+//
 // A deterministic request: only state that has passed through no lossy encoding.
 #define KVLOFT_ACCEPT_CLEAN 0
 
@@ -123,11 +171,15 @@
 // tokens in steps of `step_tokens`. The match ends where a step does.
 #define KVLOFT_ACCEPT_EXACT 2
 
+// ---- Why a match is no longer: `kvloft_match_result.stop`
+//
 // The match has every whole block before the last token, or up to `max_tokens`.
 #define KVLOFT_STOP_COMPLETE 1
 
+// The next block is in no tier.
 #define KVLOFT_STOP_MISSING 2
 
+// The timeout passed before the search ended.
 #define KVLOFT_STOP_DEADLINE 3
 
 // A tier of a stack could not be asked. If nothing else could serve, the call fails instead.
@@ -142,8 +194,10 @@
 // A space has `KVLOFT_SPACE_NOT_CACHEABLE`.
 #define KVLOFT_STOP_NOT_CACHEABLE 7
 
+// The most tiers in a store's URL.
 #define KVLOFT_MAX_TIERS 8
 
+// ---- What became of a publish: `kvloft_publish_result.outcome`
 #define KVLOFT_PUBLISH_STORED 1
 
 // The block was there already, and the first writer's bytes stay.
@@ -157,14 +211,18 @@
 // Write the bytes into the reservation, and commit it.
 #define KVLOFT_PUBLISH_RESERVED 4
 
+// ---- Flags of a `kvloft_evict_request`
+//
 // Only say what would be freed, and change nothing.
 #define KVLOFT_EVICT_DRY_RUN 1
 
 // Change nothing unless the target can be met.
 #define KVLOFT_EVICT_ALL_OR_NOTHING 2
 
+// ---- What became of an eviction: `kvloft_evict_result.outcome`
 #define KVLOFT_EVICT_DONE 1
 
+// The key's block was nowhere.
 #define KVLOFT_EVICT_MISSING 2
 
 // A lease, sequence, transfer, borrow or reservation holds the key's block. It stays in that tier and
@@ -174,6 +232,9 @@
 // The target cannot be met within the limits.
 #define KVLOFT_EVICT_SHORT 4
 
+// ---- What a plane holds: `element` of `kvloft_plane` and `kvloft_shape`
+//
+// Opaque, so never encoded lossily.
 #define KVLOFT_ELEMENT_BYTES 0
 
 #define KVLOFT_ELEMENT_F16 1
@@ -182,8 +243,11 @@
 
 #define KVLOFT_ELEMENT_F32 3
 
+// The most axes of a `kvloft_plane`.
 #define KVLOFT_MAX_AXES 4
 
+// ---- Common layouts: `kvloft_shape.order`
+//
 // One tensor of [page][layer][part].
 #define KVLOFT_ORDER_CONTIGUOUS 0
 
@@ -193,6 +257,8 @@
 // A tensor of [part][page] for each layer.
 #define KVLOFT_ORDER_LAYER_PART_PAGE 2
 
+// ---- For `kvloft_pool_view` and its spans
+//
 // In place of a layer: whole blocks.
 #define KVLOFT_ALL_LAYERS 4294967295
 
@@ -205,6 +271,8 @@
 // The `file_offset` of a span that is memory.
 #define KVLOFT_NOT_A_FILE 18446744073709551615ull
 
+// ---- NIXL's types of memory, for `kvloft_nixl_*`
+//
 // The `nixl_mem_t` of host and pinned memory.
 #define KVLOFT_NIXL_DRAM 0
 
@@ -212,6 +280,8 @@
 
 #define KVLOFT_NIXL_FILE 4
 
+// ---- Encodings: `kvloft_export_request.encoding`
+//
 // The state's own bytes.
 #define KVLOFT_ENCODING_LOSSLESS 0
 
@@ -221,6 +291,8 @@
 // As Q8, with 4 bits an element.
 #define KVLOFT_ENCODING_Q4 2
 
+// ---- Actions of a `kvloft_export_request`
+//
 // Leaves the state as it is.
 #define KVLOFT_EXPORT_SNAPSHOT 0
 
@@ -228,14 +300,19 @@
 // its pages that were not published.
 #define KVLOFT_EXPORT_DEMOTE 1
 
+// How much of an export `kvloft_export_describe` reads.
 #define KVLOFT_ENVELOPE_BYTES 256
 
+// ---- Actions of a `kvloft_import_request`
+//
 // Replaces all that the space has.
 #define KVLOFT_IMPORT_RESTORE 0
 
 // Brings back a range that was demoted.
 #define KVLOFT_IMPORT_PROMOTE 1
 
+// ---- Offload, policy and a flag, for `kvloft_resident_options`
+//
 // Blocks reach the store only when the engine saves them.
 #define KVLOFT_OFFLOAD_NONE 0
 
@@ -254,6 +331,8 @@
 // `KVLOFT_ERROR_BUSY`.
 #define KVLOFT_RESIDENT_EVENTS 1
 
+// ---- Kinds of `kvloft_event`
+//
 // For `kvloft_index_insert`.
 #define KVLOFT_EVENT_STORED 1
 
@@ -263,9 +342,13 @@
 // For `kvloft_index_clear`. A cache's first event is this one.
 #define KVLOFT_EVENT_CLEARED 3
 
+// ---- A flag of `kvloft_prompt`
+//
 // The engine speculates with EAGLE: each block also covers the first token of the next.
 #define KVLOFT_PROMPT_EAGLE 1
 
+// ---- Kinds of message, for `kvloft_filter_publish`
+//
 // The buckets that changed since the last delta. Every replica needs every delta.
 #define KVLOFT_FILTER_DELTA 0
 
@@ -275,9 +358,10 @@
 // Only the number of the last delta, so that a replica notices if that one was lost.
 #define KVLOFT_FILTER_HEARTBEAT 2
 
+// How many filters one replica holds.
 #define KVLOFT_REPLICA_LANES 16
 
-// Where a worker keeps a block. Each tier has its own block ids.
+// ---- Where a worker keeps a block: the `tier` of the index's calls. Each has its own block ids.
 #define KVLOFT_INDEX_DEVICE 0
 
 #define KVLOFT_INDEX_HOST 1
@@ -290,9 +374,13 @@
 // For `kvloft_index_remove_worker`.
 #define KVLOFT_INDEX_ALL_RANKS 4294967295
 
+// ---- A flag of `kvloft_index_options`
+//
 // An id that is stored twice must be removed twice. Without this, a worker's blocks are a set.
 #define KVLOFT_INDEX_COUNT_COPIES 1
 
+// ---- Modes of `kvloft_index_apply`
+//
 // `sequence` is the publisher's number for the batch, counted from 0.
 #define KVLOFT_BATCH_NUMBERED 0
 
@@ -302,6 +390,7 @@
 // What the worker held is forgotten, and its stream goes on from `sequence`.
 #define KVLOFT_BATCH_RESTART 2
 
+// ---- What became of a batch of events: `kvloft_batch_report.outcome`
 #define KVLOFT_OUTCOME_APPLIED 0
 
 // The batch's number was passed already, so nothing changed.
@@ -311,15 +400,20 @@
 // with `KVLOFT_BATCH_RESTART`.
 #define KVLOFT_OUTCOME_GAP 2
 
+// ---- For `kvloft_selection`
+//
 // Sets a weight to zero, since 0 in the struct means the default.
 #define KVLOFT_WEIGHT_NONE -1.0
 
+// ---- Kinds of `kvloft_metric`
 #define KVLOFT_METRIC_COUNTER 0
 
 #define KVLOFT_METRIC_GAUGE 1
 
 #define KVLOFT_METRIC_HISTOGRAM 2
 
+// ---- What is recorded: `kvloft_records_options.level`
+//
 // Configuration, counters, refusals, expired leases, damage, faults, purges and the engine's marks. A run
 // that stores, evicts and purges nothing, and meets no fault, writes no rows.
 #define KVLOFT_RECORDS_BASIC 0
@@ -379,6 +473,8 @@ typedef int32_t kvloft_status;
 // not throw. It may call kvloft, but the call that logs waits for it, and what those calls log is dropped.
 typedef void (*kvloft_log_fn)(void *user, uint32_t level, const char *message);
 
+// How far an operation has come. Its results are final once it is done, and its memory is free once it has
+// retired.
 typedef struct kvloft_op_state {
   uint32_t struct_size;
   // What the blocking call would have returned, once `done` is 1. `kvloft_last_error` names the cause.
@@ -555,6 +651,8 @@ typedef struct kvloft_resident_options {
   uint32_t max_variants;
 } kvloft_resident_options;
 
+// It needs a store, resident pages or both. Caches share state only if `block_tokens`, `shards` and the
+// kinds and versions of their spaces are equal.
 typedef struct kvloft_cache_options {
   uint32_t struct_size;
   // The default is 256.
@@ -574,8 +672,8 @@ typedef struct kvloft_cache_options {
   uint32_t lease_ttl_ms;
   // Must be 0.
   uint32_t flags;
-  // What leases may pin together, resident and stored. The default is half of the resident pages, or else of
-  // the store's first directory, or else 4 GiB; but one lease of any size.
+  // What leases may pin together, resident and stored. The default is half of the resident pages, or else
+  // of the store's first directory, or else 4 GiB; but one lease of any size.
   uint64_t max_leased_bytes;
 } kvloft_cache_options;
 
@@ -663,6 +761,7 @@ typedef struct kvloft_space_state {
   struct kvloft_digest provenance;
 } kvloft_space_state;
 
+// What to look for, in `kvloft_cache_match` and `kvloft_cache_acquire`. Only `sequence` is required.
 typedef struct kvloft_match_request {
   uint32_t struct_size;
   // When it passes, the match is as long as what has been found.
@@ -672,8 +771,8 @@ typedef struct kvloft_match_request {
   uint32_t shard;
   // A `KVLOFT_ACCEPT_*`.
   uint32_t accept;
-  // The caller has the paged spaces of these leading tokens already, so the match goes on from there. It is
-  // for a rank, whose leader has the resident pages.
+  // The caller has the paged spaces of these leading tokens already, so the match goes on from there. It
+  // is for a rank, whose leader has the resident pages.
   size_t known_tokens;
   // Unless 0, the match is no longer than this. A rank passes its leader's length.
   size_t max_tokens;
@@ -692,6 +791,7 @@ typedef struct kvloft_match_request {
 // that lies unused for its time to live expires, which unpins its blocks and leaves them cached.
 typedef uint64_t kvloft_lease;
 
+// The longest prefix that can be resumed, and the lease that pins it.
 typedef struct kvloft_match_result {
   uint32_t struct_size;
   // Why it is no longer: a `KVLOFT_STOP_*`.
@@ -710,6 +810,7 @@ typedef struct kvloft_match_result {
   size_t tier_tokens[KVLOFT_MAX_TIERS];
 } kvloft_match_result;
 
+// A sequence whose state `kvloft_cache_adopt` is to lease.
 typedef struct kvloft_adopt_request {
   uint32_t struct_size;
   // The lease's time to live. The default is the cache's.
@@ -776,8 +877,8 @@ typedef struct kvloft_publish_result {
   uint32_t outcome;
   // The caller's to end, when the outcome is reserved.
   struct kvloft_reservation *reservation;
-  // Of pages, the last ones were refused and stay the engine's. In a paged space the duplicates come first.
-  // The outcome is refused if any was, and else stored if any was.
+  // Of pages, the last ones were refused and stay the engine's. In a paged space the duplicates come
+  // first. The outcome is refused if any was, and else stored if any was.
   size_t n_duplicate;
   size_t n_stored;
   size_t n_refused;
@@ -898,6 +999,7 @@ typedef struct kvloft_nixl_descriptor {
   uint64_t dev_id;
 } kvloft_nixl_descriptor;
 
+// Pages whose blocks `kvloft_cache_save` is to store.
 typedef struct kvloft_save_request {
   uint32_t struct_size;
   uint32_t timeout_ms;
@@ -919,7 +1021,7 @@ typedef struct kvloft_save_request {
   void *after_event;
 } kvloft_save_request;
 
-// It is filled in whatever the status.
+// How much of a save or a load succeeded. It is filled in whatever the status.
 typedef struct kvloft_transfer_result {
   uint32_t struct_size;
   // The leading pages whose blocks are in the store, or have been loaded and verified.
@@ -928,6 +1030,7 @@ typedef struct kvloft_transfer_result {
   uint32_t n_copied;
 } kvloft_transfer_result;
 
+// Pages that `kvloft_cache_load` is to fill from a lease.
 typedef struct kvloft_load_request {
   uint32_t struct_size;
   uint32_t timeout_ms;
@@ -942,6 +1045,7 @@ typedef struct kvloft_load_request {
   void *after_event;
 } kvloft_load_request;
 
+// `from_pages[i]` is copied to `to_pages[i]`.
 typedef struct kvloft_copy_request {
   uint32_t struct_size;
   uint32_t timeout_ms;
@@ -970,7 +1074,8 @@ typedef struct kvloft_export_request {
   // The range, in tokens. If both are 0, it is all that the space needs in order to go on.
   size_t first_token;
   size_t end_token;
-  // For a paged space, a page for each block that the range touches, in order. Sizing reads only their count.
+  // For a paged space, a page for each block that the range touches, in order. Sizing reads only their
+  // count.
   const struct kvloft_pool *pool;
   const uint32_t *pages;
   size_t n_pages;
@@ -1037,6 +1142,7 @@ typedef struct kvloft_import_request {
   void *after_event;
 } kvloft_import_request;
 
+// Free pages that `kvloft_cache_fetch` is to fill from a lease, and keep.
 typedef struct kvloft_fetch_request {
   uint32_t struct_size;
   uint32_t timeout_ms;
@@ -1055,7 +1161,7 @@ typedef struct kvloft_fetch_request {
   void *after_event;
 } kvloft_fetch_request;
 
-// Over all spaces. A page that several sequences or leases share counts once.
+// What a cache holds, over all spaces. A page that several sequences or leases share counts once.
 typedef struct kvloft_cache_usage {
   uint32_t struct_size;
   uint32_t live_leases;
@@ -1126,6 +1232,7 @@ typedef struct kvloft_filter_options {
   uint64_t seed;
 } kvloft_filter_options;
 
+// How much of a prompt each of a replica's lanes has.
 typedef struct kvloft_lane_matches {
   uint32_t struct_size;
   // A bit for each lane that is online.
@@ -1156,6 +1263,7 @@ typedef struct kvloft_worker {
   uint32_t rank;
 } kvloft_worker;
 
+// What `kvloft_index_apply` made of a batch.
 typedef struct kvloft_batch_report {
   uint32_t struct_size;
   // `KVLOFT_OUTCOME_*`.
@@ -1223,7 +1331,8 @@ typedef struct kvloft_candidate {
   uint64_t decode_blocks;
 } kvloft_candidate;
 
-// The weights of the cost function, which `docs/routing.md` gives. 0 means the default.
+// The weights of the cost function, which `docs/routing.md` gives. 0 means the default, which is 0
+// unless the field says otherwise.
 typedef struct kvloft_selection {
   uint32_t struct_size;
   // Leading blocks of the prompt in a store that every worker can read.
@@ -1245,6 +1354,7 @@ typedef struct kvloft_selection {
   double request_weight;
 } kvloft_selection;
 
+// The candidate that was chosen for a request.
 typedef struct kvloft_choice {
   uint32_t struct_size;
   // Its position among the candidates.
@@ -1317,6 +1427,7 @@ typedef struct kvloft_session {
 // Takes a session, which lasts for the call, and returns 0 for the next. It must not throw.
 typedef int32_t (*kvloft_session_fn)(void *user, const struct kvloft_session *session);
 
+// One entry of the flight recorder.
 typedef struct kvloft_record {
   uint32_t struct_size;
   uint32_t reserved;
@@ -1334,6 +1445,7 @@ typedef struct kvloft_record {
 // Takes a record, which lasts for the call, and returns 0 for the next. It must not throw.
 typedef int32_t (*kvloft_record_fn)(void *user, const struct kvloft_record *record);
 
+// ---- Status codes
 #define KVLOFT_OK 0
 
 // An argument, URL or input is malformed. Nothing was changed.
@@ -1394,20 +1506,20 @@ kvloft_status kvloft_set_log(kvloft_log_fn callback, void *user, uint32_t max_le
 // Waits until the operation has retired or `wait_ms` has passed, and fills in `out_state`. A wait of 0
 // polls. It fails only for a bad argument: the work's own status is in the state.
 //
-// Threads: any, several at once. Keeps no pointer.
+// Threads: any. Keeps no pointer.
 kvloft_status kvloft_op_wait(const struct kvloft_op *op, uint32_t wait_ms, struct kvloft_op_state *out_state);
 
 // As `kvloft_op_wait`, but only until the operation is done, which its timeout bounds. A batch that works
 // in place on Mooncake may retire a minute later, and only the memory of its items is in use till then.
 //
-// Threads: any, several at once. Keeps no pointer.
+// Threads: any. Keeps no pointer.
 kvloft_status kvloft_op_wait_done(const struct kvloft_op *op,
                                   uint32_t wait_ms,
                                   struct kvloft_op_state *out_state);
 
 // Asks the operation to stop, and returns at once. Its memory is in use until it has retired.
 //
-// Threads: any, several at once. Keeps no pointer.
+// Threads: any. Keeps no pointer.
 kvloft_status kvloft_op_cancel(const struct kvloft_op *op);
 
 // Frees an operation that has retired. One that has not is `KVLOFT_ERROR_BUSY` and stays valid, so that
@@ -1427,11 +1539,11 @@ kvloft_status kvloft_store_connect(const char *url,
 
 // Waits for operations to retire and for writes behind, and frees the handle. At the timeout,
 // `KVLOFT_ERROR_BUSY` says that some operation still uses its memory, and `KVLOFT_ERROR_TIMEOUT` that none
-// does but writes were left. Caches, borrows, reservations and operations stay valid, and keep the store open.
+// does but writes were left. Caches, borrows, reservations and operations stay valid, and keep the store
+// open.
 //
 // Threads: any, as the handle's only user. Takes `store`, whatever the status.
-kvloft_status kvloft_store_close(struct kvloft_store *store,
-                                 uint32_t timeout_ms);
+kvloft_status kvloft_store_close(struct kvloft_store *store, uint32_t timeout_ms);
 
 // Waits for the writes that were submitted, or went behind to slower tiers, before this call. Those that
 // were dropped are counted in each tier's stats.
@@ -1507,7 +1619,8 @@ kvloft_status kvloft_store_register(const struct kvloft_store *store,
                                     const struct kvloft_region *region,
                                     uint64_t *out_id);
 
-// `KVLOFT_ERROR_BUSY` while a pool lies over the region, or an operation that names it has not retired.
+// Forgets a region. That is `KVLOFT_ERROR_BUSY` while a pool lies over it, or an operation that names it has
+// not retired.
 //
 // Threads: any. Once it succeeds, the memory is the caller's alone.
 kvloft_status kvloft_store_unregister(const struct kvloft_store *store, uint64_t region);
@@ -1537,7 +1650,7 @@ kvloft_status kvloft_reservation_commit(struct kvloft_reservation *reservation,
                                         uint32_t timeout_ms,
                                         uint32_t *out_outcome);
 
-// Gives the room back.
+// Ends a reservation with nothing stored, and gives its room back.
 //
 // Threads: any, as the handle's only user. Takes `reservation`.
 kvloft_status kvloft_reservation_abort(struct kvloft_reservation *reservation);
@@ -1554,7 +1667,7 @@ kvloft_status kvloft_store_borrow(const struct kvloft_store *store,
 
 // The borrowed bytes, as one read-only range.
 //
-// Threads: any, several at once. The bytes last until the borrow is released.
+// Threads: any. The bytes last until the borrow is released.
 kvloft_status kvloft_borrow_bytes(const struct kvloft_borrow *borrow,
                                   const void **out_data,
                                   size_t *out_size);
@@ -1619,7 +1732,7 @@ kvloft_status kvloft_sequence_new(const struct kvloft_cache *cache,
 
 // The key of a whole block. Blocks count from 0.
 //
-// Threads: any, several at once. Keeps no pointer.
+// Threads: any. Keeps no pointer.
 kvloft_status kvloft_sequence_key(const struct kvloft_sequence *sequence,
                                   size_t block,
                                   struct kvloft_key *out_key);
@@ -1636,17 +1749,18 @@ kvloft_status kvloft_sequence_append(struct kvloft_sequence *sequence,
 // Threads: any. Keeps no pointer.
 kvloft_status kvloft_sequence_advance(const struct kvloft_sequence *sequence, const struct kvloft_step *step);
 
-// Threads: any, several at once. Keeps no pointer.
+// Says how far a space is valid, and where its next checkpoint belongs.
+//
+// Threads: any. Keeps no pointer.
 kvloft_status kvloft_sequence_state(const struct kvloft_sequence *sequence,
                                     uint32_t space,
                                     struct kvloft_space_state *out_state);
 
-// Makes a sequence with the same tokens and state, which holds the same resident pages. Pages that were not published
-// are the engine's to copy.
+// Makes a sequence with the same tokens and state, which holds the same resident pages. Pages that were not
+// published are the engine's to copy.
 //
-// Threads: any, several at once. Keeps no pointer. End `*out_fork` with `kvloft_sequence_free`.
-kvloft_status kvloft_sequence_fork(const struct kvloft_sequence *sequence,
-                                   struct kvloft_sequence **out_fork);
+// Threads: any. Keeps no pointer. End `*out_fork` with `kvloft_sequence_free`.
+kvloft_status kvloft_sequence_fork(const struct kvloft_sequence *sequence, struct kvloft_sequence **out_fork);
 
 // Keeps the first `n_tokens`, and lets go of the resident pages of blocks that are no longer whole. To go
 // on from the middle of a resident block, copy its page first. A ring or recurrent space goes back only to
@@ -1657,10 +1771,10 @@ kvloft_status kvloft_sequence_fork(const struct kvloft_sequence *sequence,
 kvloft_status kvloft_sequence_trim(struct kvloft_sequence *sequence, size_t n_tokens);
 
 // Lists a space's resident pages for the sequence's leading blocks. A window has them only for its last
-// blocks, and a checkpoint is the page of the block that it ends. `*out_count` is the number of blocks, and the
-// first `capacity` are written. They are the cache's: read them, and neither write nor free them.
+// blocks, and a checkpoint is the page of the block that it ends. `*out_count` is the number of blocks, and
+// the first `capacity` are written. They are the cache's: read them, and neither write nor free them.
 //
-// Threads: any, several at once. Keeps no pointer.
+// Threads: any. Keeps no pointer.
 kvloft_status kvloft_sequence_pages(const struct kvloft_sequence *sequence,
                                     uint32_t space,
                                     uint32_t *out_pages,
@@ -1693,8 +1807,9 @@ kvloft_status kvloft_cache_acquire(const struct kvloft_cache *cache,
                                    struct kvloft_op **out_op);
 
 // Leases the whole state of a sequence, such as one that was restored, with its partial last block. A
-// sequence that begins with the same tokens and consumes the lease goes on from there, with its provenance and
-// taint, and the pages are the engine's again. If the lease expires or is released, evictions return them.
+// sequence that begins with the same tokens and consumes the lease goes on from there, with its provenance
+// and taint, and the pages are the engine's again. If the lease expires or is released, evictions return
+// them.
 //
 // Threads: any. Keeps no pointer, so the sequence may be freed.
 kvloft_status kvloft_cache_adopt(const struct kvloft_cache *cache,
@@ -1729,8 +1844,8 @@ kvloft_status kvloft_lease_reject(const struct kvloft_cache *cache, kvloft_lease
 // Threads: any. The lease stays the caller's.
 kvloft_status kvloft_lease_renew(const struct kvloft_cache *cache, kvloft_lease lease, uint32_t ttl_ms);
 
-// Says that a sequence which begins with the same tokens goes on from the lease. Every space is then valid to
-// its length, with its provenance and taint. The sequence holds the lease's resident pages, fetched ones
+// Says that a sequence which begins with the same tokens goes on from the lease. Every space is then valid
+// to its length, with its provenance and taint. The sequence holds the lease's resident pages, fetched ones
 // included, with no time limit. After a fetch that fell short, the length is that of the resident pages, and
 // for a hybrid model it is `KVLOFT_ERROR_STALE`. A lease of 0 is no error.
 //
@@ -1739,7 +1854,7 @@ kvloft_status kvloft_lease_consume(const struct kvloft_cache *cache,
                                    kvloft_lease lease,
                                    const struct kvloft_sequence *sequence);
 
-// Unpins what no borrow holds. A lease of 0 is no error.
+// Ends a lease, and unpins what no borrow holds. A lease of 0 is no error.
 //
 // Threads: any. Ends `lease`.
 kvloft_status kvloft_lease_release(const struct kvloft_cache *cache, kvloft_lease lease);
@@ -1807,7 +1922,7 @@ kvloft_status kvloft_pool_view(const struct kvloft_pool *pool,
 // Lists a view's bytes in stored order, page after page; a contiguous view has one span. It writes the
 // first `capacity` spans, and `*out_count` says how many there are in all.
 //
-// Threads: any, several at once. The spans are good until the view is released.
+// Threads: any. The spans are good until the view is released.
 kvloft_status kvloft_view_spans(const struct kvloft_view *view,
                                 struct kvloft_span *out_spans,
                                 size_t capacity,
@@ -1829,7 +1944,7 @@ kvloft_status kvloft_nixl_regions(const struct kvloft_pool *pool,
 
 // A view's spans as descriptors.
 //
-// Threads: any, several at once. Hold the view until NIXL's transfer has ended.
+// Threads: any. Hold the view until NIXL's transfer has ended.
 kvloft_status kvloft_nixl_descriptors(const struct kvloft_view *view,
                                       uint32_t nixl_type,
                                       struct kvloft_nixl_descriptor *out,
@@ -1880,7 +1995,7 @@ kvloft_status kvloft_cache_load(const struct kvloft_cache *cache,
 // Sets `*out_ready` to 1 once a layer, and those before it, has arrived in every page, or to 0 when
 // `wait_ms` has passed. A wait of 0 polls. The signal is provisional: see `kvloft_layers`.
 //
-// Threads: any, several at once. Keeps no pointer.
+// Threads: any. Keeps no pointer.
 kvloft_status kvloft_layers_wait(const struct kvloft_layers *layers,
                                  uint32_t layer,
                                  uint32_t wait_ms,
@@ -1891,14 +2006,15 @@ kvloft_status kvloft_layers_wait(const struct kvloft_layers *layers,
 // stream is untouched, so ask again. With a `wait_ms` of 0 the host never blocks. The signal is
 // provisional: see `kvloft_layers`.
 //
-// Threads: any, several at once. Keeps no pointer.
+// Threads: any. Keeps no pointer.
 kvloft_status kvloft_layers_wait_stream(const struct kvloft_layers *layers,
                                         uint32_t layer,
                                         void *stream,
                                         uint32_t wait_ms,
                                         uint32_t *out_ready);
 
-// The load goes on, and streams that wait for it still do. Call this before the CUDA context ends.
+// Frees the signals. The load goes on, and streams that wait for it still do. Call this before the CUDA
+// context ends.
 //
 // Threads: any, as the handle's only user. Takes `layers`.
 kvloft_status kvloft_layers_free(struct kvloft_layers *layers);
@@ -1910,7 +2026,8 @@ kvloft_status kvloft_layers_free(struct kvloft_layers *layers);
 // until it returns or until `*out_op` has retired. Keeps no other pointer.
 kvloft_status kvloft_pool_copy(const struct kvloft_copy_request *request, struct kvloft_op **out_op);
 
-// Gives the size of a snapshot or a demote, and the generation to hand to `kvloft_export`. It changes nothing.
+// Gives the size of a snapshot or a demote, and the generation to hand to `kvloft_export`. It changes
+// nothing.
 //
 // Threads: any. Keeps no pointer.
 kvloft_status kvloft_export_size(const struct kvloft_cache *cache,
@@ -1928,7 +2045,8 @@ kvloft_status kvloft_export(const struct kvloft_cache *cache,
                             const struct kvloft_export_request *request,
                             struct kvloft_op **out_op);
 
-// Reads and checks an export's envelope, which is its first `KVLOFT_ENVELOPE_BYTES`. The rest need not follow.
+// Reads and checks an export's envelope, which is its first `KVLOFT_ENVELOPE_BYTES`. The rest need not
+// follow.
 //
 // Threads: any. Keeps no pointer.
 kvloft_status kvloft_export_describe(const void *buffer,
@@ -1988,7 +2106,7 @@ kvloft_status kvloft_cache_take_events(const struct kvloft_cache *cache,
 // Writes the routing hash of each whole block to `out_hashes`, and its chain hash to `out_chain`. Either
 // may be NULL. `*out_count` is the number of blocks; more than `capacity` is `KVLOFT_ERROR_LIMIT`.
 //
-// Threads: any. Borrows its arguments for the call.
+// Threads: any. Keeps no pointer.
 kvloft_status kvloft_routing_hashes(const struct kvloft_prompt *prompt,
                                     uint32_t block_tokens,
                                     uint64_t *out_hashes,
@@ -1998,25 +2116,25 @@ kvloft_status kvloft_routing_hashes(const struct kvloft_prompt *prompt,
 
 // The hash of an engine's identifier for an image or another object, as its events give it.
 //
-// Threads: any. Borrows its arguments for the call.
+// Threads: any. Keeps no pointer.
 kvloft_status kvloft_routing_media_hash(const char *identifier, uint64_t *out_hash);
 
 // Opens an empty filter.
 //
-// Threads: any. Borrows `options` for the call. The caller owns `*out_filter`.
+// Threads: any. Keeps no pointer. End `*out_filter` with `kvloft_filter_close`.
 kvloft_status kvloft_filter_open(const struct kvloft_filter_options *options,
                                  struct kvloft_filter **out_filter);
 
-// Ends the handle. The table is freed once no index fills it. NULL does nothing.
+// Ends the handle. The table is freed once no index fills it.
 //
-// Threads: no other call may be using it. Takes ownership of `filter`.
+// Threads: any, as the handle's only user. Takes `filter`.
 kvloft_status kvloft_filter_close(struct kvloft_filter *filter);
 
 // Adds an owner to each chain hash; only a key's first owner changes the table. It stops at a key that
 // finds no room, which changes nothing, with `KVLOFT_ERROR_NO_SPACE`. `out_done`, unless NULL, gets the
 // number of keys before that one.
 //
-// Threads: any. Borrows `keys` for the call.
+// Threads: any. Keeps no pointer.
 kvloft_status kvloft_filter_insert(const struct kvloft_filter *filter,
                                    const uint64_t *keys,
                                    size_t n_keys,
@@ -2025,7 +2143,7 @@ kvloft_status kvloft_filter_insert(const struct kvloft_filter *filter,
 // Takes an owner from each chain hash; only a key's last owner changes the table. It stops at a key that is
 // absent, with `KVLOFT_ERROR_INVALID`. `out_done`, unless NULL, gets the number of keys before that one.
 //
-// Threads: any. Borrows `keys` for the call.
+// Threads: any. Keeps no pointer.
 kvloft_status kvloft_filter_remove(const struct kvloft_filter *filter,
                                    const uint64_t *keys,
                                    size_t n_keys,
@@ -2034,7 +2152,7 @@ kvloft_status kvloft_filter_remove(const struct kvloft_filter *filter,
 // Gives `sink` a checksummed message of this kind (a `KVLOFT_FILTER_*`) to carry to the replicas. For a
 // delta with no change, `sink` is not called.
 //
-// Threads: any, but messages must reach a replica in the order they were made. Borrows `user` for the call.
+// Threads: any, but messages must reach a replica in the order they were made. Keeps no pointer.
 kvloft_status kvloft_filter_publish(const struct kvloft_filter *filter,
                                     uint32_t kind,
                                     kvloft_bytes_fn sink,
@@ -2042,19 +2160,19 @@ kvloft_status kvloft_filter_publish(const struct kvloft_filter *filter,
 
 // Opens a replica with every lane offline. `seed` is the filters', and 0 means Dynamo's.
 //
-// Threads: any. The caller owns `*out_replica`.
+// Threads: any. Keeps no pointer. End `*out_replica` with `kvloft_replica_close`.
 kvloft_status kvloft_replica_open(uint32_t block_tokens, uint64_t seed, struct kvloft_replica **out_replica);
 
-// Frees a replica. NULL does nothing.
+// Frees a replica.
 //
-// Threads: no other call may be using it. Takes ownership of `replica`.
+// Threads: any, as the handle's only user. Takes `replica`.
 kvloft_status kvloft_replica_close(struct kvloft_replica *replica);
 
 // Gives a lane a message from `kvloft_filter_publish`. One that it has seen is ignored. A gap
 // (`KVLOFT_ERROR_STALE`) or a bad message takes this lane offline until it gets a snapshot. So does a NULL
 // message of size 0, without an error.
 //
-// Threads: any; a query never sees half a message. Borrows `message` for the call.
+// Threads: any; a query never sees half a message. Keeps no pointer.
 kvloft_status kvloft_replica_apply(const struct kvloft_replica *replica,
                                    uint32_t lane,
                                    const uint8_t *message,
@@ -2062,19 +2180,19 @@ kvloft_status kvloft_replica_apply(const struct kvloft_replica *replica,
 
 // The longest prefix in each lane. About one answer in 10,000 is a block too long. Allocates nothing.
 //
-// Threads: any; queries do not block each other. Borrows its arguments for the call.
+// Threads: any; queries do not block each other. Keeps no pointer.
 kvloft_status kvloft_replica_query(const struct kvloft_replica *replica,
                                    const struct kvloft_prompt *prompt,
                                    struct kvloft_lane_matches *out_matches);
 
 // Opens an index, empty or from a dump.
 //
-// Threads: any. Borrows `options` for the call. The caller owns `*out_index`.
+// Threads: any. Keeps no pointer. End `*out_index` with `kvloft_index_close`.
 kvloft_status kvloft_index_open(const struct kvloft_index_options *options, struct kvloft_index **out_index);
 
-// Frees an index, and takes its blocks out of its filter. NULL does nothing.
+// Frees an index, and takes its blocks out of its filter.
 //
-// Threads: no other call may be using it. Takes ownership of `index`.
+// Threads: any, as the handle's only user. Takes `index`.
 kvloft_status kvloft_index_close(struct kvloft_index *index);
 
 // Records that a worker holds a chain of blocks, with one id for each. `parent` points to the id of the
@@ -2084,7 +2202,7 @@ kvloft_status kvloft_index_close(struct kvloft_index *index);
 // An unknown parent, a block that is its own parent, and blocks that do not fit the ids are
 // `KVLOFT_ERROR_INVALID`. Reaching `max_bytes` is `KVLOFT_ERROR_NO_SPACE`. Neither changes any block.
 //
-// Threads: any. Borrows its arguments for the call.
+// Threads: any. Keeps no pointer.
 kvloft_status kvloft_index_insert(const struct kvloft_index *index,
                                   struct kvloft_worker worker,
                                   uint32_t tier,
@@ -2096,7 +2214,7 @@ kvloft_status kvloft_index_insert(const struct kvloft_index *index,
 // Records that a worker no longer holds these blocks on a tier. Their descendants stay, and count again
 // once the hole is filled. Unknown ids are counted, and are no error.
 //
-// Threads: any. Borrows `ids` for the call.
+// Threads: any. Keeps no pointer.
 kvloft_status kvloft_index_remove(const struct kvloft_index *index,
                                   struct kvloft_worker worker,
                                   uint32_t tier,
@@ -2105,20 +2223,20 @@ kvloft_status kvloft_index_remove(const struct kvloft_index *index,
 
 // Forgets a worker's blocks on one tier, or on `KVLOFT_INDEX_ALL_TIERS`. Its sequence number stays.
 //
-// Threads: any. Keeps nothing of the caller's.
+// Threads: any. Keeps no pointer.
 kvloft_status kvloft_index_clear(const struct kvloft_index *index,
                                  struct kvloft_worker worker,
                                  uint32_t tier);
 
 // Forgets a worker's blocks and its sequence number. Its rank may be `KVLOFT_INDEX_ALL_RANKS`.
 //
-// Threads: any. Keeps nothing of the caller's.
+// Threads: any. Keeps no pointer.
 kvloft_status kvloft_index_remove_worker(const struct kvloft_index *index, struct kvloft_worker worker);
 
 // Takes one msgpack batch of KV events, as vLLM or SGLang published it. `mode` is a `KVLOFT_BATCH_*`.
 // A bad event costs only itself. A batch that cannot be read at all is `KVLOFT_ERROR_INVALID`.
 //
-// Threads: any, but one worker's batches must come in order. Borrows `payload` for the call.
+// Threads: any, but one worker's batches must come in order. Keeps no pointer.
 kvloft_status kvloft_index_apply(const struct kvloft_index *index,
                                  struct kvloft_worker worker,
                                  uint32_t mode,
@@ -2131,7 +2249,7 @@ kvloft_status kvloft_index_apply(const struct kvloft_index *index,
 // number; more than `capacity` is `KVLOFT_ERROR_LIMIT`. Hashes only as far as the match goes, and
 // allocates nothing.
 //
-// Threads: any; queries do not block each other. Borrows its arguments for the call.
+// Threads: any; queries do not block each other. Keeps no pointer.
 kvloft_status kvloft_index_query(const struct kvloft_index *index,
                                  const struct kvloft_prompt *prompt,
                                  struct kvloft_overlap *out_overlaps,
@@ -2140,7 +2258,7 @@ kvloft_status kvloft_index_query(const struct kvloft_index *index,
 
 // Sizes and counters. `worker` is NULL for all workers together.
 //
-// Threads: any; it takes its turn with the writes. Borrows its arguments for the call.
+// Threads: any; it takes its turn with the writes. Keeps no pointer.
 kvloft_status kvloft_index_get_stats(const struct kvloft_index *index,
                                      const struct kvloft_worker *worker,
                                      struct kvloft_index_stats *out_stats);
@@ -2148,12 +2266,13 @@ kvloft_status kvloft_index_get_stats(const struct kvloft_index *index,
 // Gives `sink` every worker's blocks and sequence number, as of one moment between two writes.
 // `kvloft_index_open` loads them.
 //
-// Threads: any; writes wait while it is made, and queries go on. Borrows `user` for the call.
+// Threads: any; writes wait while it is made, and queries go on. Keeps no pointer.
 kvloft_status kvloft_index_dump(const struct kvloft_index *index, kvloft_bytes_fn sink, void *user);
 
-// Queries the index and picks one of the candidates, which lie `stride` bytes apart. `selection` may be NULL.
+// Queries the index and picks one of the candidates, which lie `stride` bytes apart. `selection` may be
+// NULL.
 //
-// Threads: any. Borrows its arguments for the call.
+// Threads: any. Keeps no pointer.
 kvloft_status kvloft_index_route(const struct kvloft_index *index,
                                  const struct kvloft_prompt *prompt,
                                  const struct kvloft_candidate *candidates,
@@ -2164,7 +2283,7 @@ kvloft_status kvloft_index_route(const struct kvloft_index *index,
 
 // As `kvloft_index_route`, from overlaps that the caller has already, in order of id and rank.
 //
-// Threads: any. Borrows its arguments for the call.
+// Threads: any. Keeps no pointer.
 kvloft_status kvloft_select_worker(const struct kvloft_overlap *overlaps,
                                    size_t n_overlaps,
                                    size_t prompt_tokens,
@@ -2188,7 +2307,8 @@ kvloft_status kvloft_metrics_text(kvloft_bytes_fn sink, void *user);
 
 // Starts recording the whole process to a file that any number of processes may share, after ending the
 // session that is running. It takes the place of the variable `KVLOFT_RECORDS`. `settings` may be NULL. It
-// fails if the file cannot be used, unless it is only locked. Later trouble with the file costs records only.
+// fails if the file cannot be used, unless it is only locked. Later trouble with the file costs records
+// only.
 //
 // Threads: any. Keeps no pointer.
 kvloft_status kvloft_records_start(const char *path, const struct kvloft_records_options *settings);

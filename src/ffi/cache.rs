@@ -38,6 +38,8 @@ pub struct kvloft_field {
     pub value_size: usize,
 }
 
+/// ---- Kinds of space, and a flag, for `kvloft_space`
+///
 /// Paged KV: a page for each block. A length is resumed from all the pages before it.
 pub const KVLOFT_SPACE_PAGED: u32 = 0;
 /// A checkpoint holds the whole state at a block's end. It is never encoded lossily.
@@ -76,6 +78,8 @@ pub struct kvloft_space {
 // SAFETY: integers and pointers only, with no padding.
 unsafe impl Growable for kvloft_space {}
 
+/// It needs a store, resident pages or both. Caches share state only if `block_tokens`, `shards` and the
+/// kinds and versions of their spaces are equal.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct kvloft_cache_options {
@@ -97,8 +101,8 @@ pub struct kvloft_cache_options {
     pub lease_ttl_ms: u32,
     /// Must be 0.
     pub flags: u32,
-    /// What leases may pin together, resident and stored. The default is half of the resident pages, or else of
-    /// the store's first directory, or else 4 GiB; but one lease of any size.
+    /// What leases may pin together, resident and stored. The default is half of the resident pages, or else
+    /// of the store's first directory, or else 4 GiB; but one lease of any size.
     pub max_leased_bytes: u64,
 }
 

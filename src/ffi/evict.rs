@@ -15,6 +15,8 @@ use crate::{
     key::{Key, Tenant},
 };
 
+/// ---- Flags of a `kvloft_evict_request`
+///
 /// Only say what would be freed, and change nothing.
 pub const KVLOFT_EVICT_DRY_RUN: u32 = 1;
 /// Change nothing unless the target can be met.
@@ -50,7 +52,9 @@ pub struct kvloft_evict_request {
 // SAFETY: integers and pointers only, with no padding.
 unsafe impl Growable for kvloft_evict_request {}
 
+/// ---- What became of an eviction: `kvloft_evict_result.outcome`
 pub const KVLOFT_EVICT_DONE: u32 = 1;
+/// The key's block was nowhere.
 pub const KVLOFT_EVICT_MISSING: u32 = 2;
 /// A lease, sequence, transfer, borrow or reservation holds the key's block. It stays in that tier and
 /// the slower ones.

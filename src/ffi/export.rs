@@ -23,6 +23,8 @@ use crate::{
     op::Lane,
 };
 
+/// ---- Encodings: `kvloft_export_request.encoding`
+///
 /// The state's own bytes.
 pub const KVLOFT_ENCODING_LOSSLESS: u32 = 0;
 /// 8 bits an element, and a peak for each 32. It taints the state. Only for planes of F16, BF16 or F32.
@@ -30,6 +32,8 @@ pub const KVLOFT_ENCODING_Q8: u32 = 1;
 /// As Q8, with 4 bits an element.
 pub const KVLOFT_ENCODING_Q4: u32 = 2;
 
+/// ---- Actions of a `kvloft_export_request`
+///
 /// Leaves the state as it is.
 pub const KVLOFT_EXPORT_SNAPSHOT: u32 = 0;
 /// Frees the range when it is done: the sequence lacks it until a promote, and the engine may reuse those of
@@ -53,7 +57,8 @@ pub struct kvloft_export_request {
     /// The range, in tokens. If both are 0, it is all that the space needs in order to go on.
     pub first_token: usize,
     pub end_token: usize,
-    /// For a paged space, a page for each block that the range touches, in order. Sizing reads only their count.
+    /// For a paged space, a page for each block that the range touches, in order. Sizing reads only their
+    /// count.
     pub pool: *const kvloft_pool,
     pub pages: *const u32,
     pub n_pages: usize,
@@ -162,7 +167,8 @@ impl kvloft_export_request {
     }
 }
 
-/// Gives the size of a snapshot or a demote, and the generation to hand to `kvloft_export`. It changes nothing.
+/// Gives the size of a snapshot or a demote, and the generation to hand to `kvloft_export`. It changes
+/// nothing.
 ///
 /// Threads: any. Keeps no pointer.
 #[unsafe(no_mangle)]
@@ -223,7 +229,8 @@ pub unsafe extern "C" fn kvloft_export(
     })
 }
 
-/// Reads and checks an export's envelope, which is its first `KVLOFT_ENVELOPE_BYTES`. The rest need not follow.
+/// Reads and checks an export's envelope, which is its first `KVLOFT_ENVELOPE_BYTES`. The rest need not
+/// follow.
 ///
 /// Threads: any. Keeps no pointer.
 #[unsafe(no_mangle)]
@@ -240,9 +247,12 @@ pub unsafe extern "C" fn kvloft_export_describe(
     })
 }
 
+/// How much of an export `kvloft_export_describe` reads.
 pub const KVLOFT_ENVELOPE_BYTES: usize = 256;
 const _: () = assert!(KVLOFT_ENVELOPE_BYTES == Envelope::BYTES);
 
+/// ---- Actions of a `kvloft_import_request`
+///
 /// Replaces all that the space has.
 pub const KVLOFT_IMPORT_RESTORE: u32 = 0;
 /// Brings back a range that was demoted.

@@ -42,7 +42,7 @@ pub(super) fn seed_or_default(seed: u64) -> u64 {
 
 /// Opens an empty filter.
 ///
-/// Threads: any. Borrows `options` for the call. The caller owns `*out_filter`.
+/// Threads: any. Keeps no pointer. End `*out_filter` with `kvloft_filter_close`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_filter_open(
     options: *const kvloft_filter_options,
@@ -62,9 +62,9 @@ pub unsafe extern "C" fn kvloft_filter_open(
     })
 }
 
-/// Ends the handle. The table is freed once no index fills it. NULL does nothing.
+/// Ends the handle. The table is freed once no index fills it.
 ///
-/// Threads: no other call may be using it. Takes ownership of `filter`.
+/// Threads: any, as the handle's only user. Takes `filter`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_filter_close(filter: *mut kvloft_filter) -> kvloft_status {
     // SAFETY: the header's pointer rules.
@@ -93,7 +93,7 @@ unsafe fn change(
 /// finds no room, which changes nothing, with `KVLOFT_ERROR_NO_SPACE`. `out_done`, unless NULL, gets the
 /// number of keys before that one.
 ///
-/// Threads: any. Borrows `keys` for the call.
+/// Threads: any. Keeps no pointer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_filter_insert(
     filter: *const kvloft_filter,
@@ -108,7 +108,7 @@ pub unsafe extern "C" fn kvloft_filter_insert(
 /// Takes an owner from each chain hash; only a key's last owner changes the table. It stops at a key that is
 /// absent, with `KVLOFT_ERROR_INVALID`. `out_done`, unless NULL, gets the number of keys before that one.
 ///
-/// Threads: any. Borrows `keys` for the call.
+/// Threads: any. Keeps no pointer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_filter_remove(
     filter: *const kvloft_filter,
@@ -120,6 +120,8 @@ pub unsafe extern "C" fn kvloft_filter_remove(
     unsafe { change(filter, (keys, n_keys), out_done, Filter::remove) }
 }
 
+/// ---- Kinds of message, for `kvloft_filter_publish`
+///
 /// The buckets that changed since the last delta. Every replica needs every delta.
 pub const KVLOFT_FILTER_DELTA: u32 = 0;
 /// The whole table, for a replica that is new or has lost a delta. The others need not get it.
@@ -130,7 +132,7 @@ pub const KVLOFT_FILTER_HEARTBEAT: u32 = 2;
 /// Gives `sink` a checksummed message of this kind (a `KVLOFT_FILTER_*`) to carry to the replicas. For a
 /// delta with no change, `sink` is not called.
 ///
-/// Threads: any, but messages must reach a replica in the order they were made. Borrows `user` for the call.
+/// Threads: any, but messages must reach a replica in the order they were made. Keeps no pointer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_filter_publish(
     filter: *const kvloft_filter,

@@ -38,7 +38,7 @@ impl From<kvloft_worker> for Worker {
     }
 }
 
-/// Where a worker keeps a block. Each tier has its own block ids.
+/// ---- Where a worker keeps a block: the `tier` of the index's calls. Each has its own block ids.
 pub const KVLOFT_INDEX_DEVICE: u32 = 0;
 pub const KVLOFT_INDEX_HOST: u32 = 1;
 pub const KVLOFT_INDEX_DISK: u32 = 2;
@@ -57,6 +57,8 @@ fn tier(tier: u32) -> Result<Tier> {
     }
 }
 
+/// ---- A flag of `kvloft_index_options`
+///
 /// An id that is stored twice must be removed twice. Without this, a worker's blocks are a set.
 pub const KVLOFT_INDEX_COUNT_COPIES: u32 = 1;
 
@@ -83,7 +85,7 @@ unsafe impl Growable for kvloft_index_options {}
 
 /// Opens an index, empty or from a dump.
 ///
-/// Threads: any. Borrows `options` for the call. The caller owns `*out_index`.
+/// Threads: any. Keeps no pointer. End `*out_index` with `kvloft_index_close`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_index_open(
     options: *const kvloft_index_options,
@@ -112,9 +114,9 @@ pub unsafe extern "C" fn kvloft_index_open(
     })
 }
 
-/// Frees an index, and takes its blocks out of its filter. NULL does nothing.
+/// Frees an index, and takes its blocks out of its filter.
 ///
-/// Threads: no other call may be using it. Takes ownership of `index`.
+/// Threads: any, as the handle's only user. Takes `index`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_index_close(index: *mut kvloft_index) -> kvloft_status {
     // SAFETY: the header's pointer rules.
@@ -128,7 +130,7 @@ pub unsafe extern "C" fn kvloft_index_close(index: *mut kvloft_index) -> kvloft_
 /// An unknown parent, a block that is its own parent, and blocks that do not fit the ids are
 /// `KVLOFT_ERROR_INVALID`. Reaching `max_bytes` is `KVLOFT_ERROR_NO_SPACE`. Neither changes any block.
 ///
-/// Threads: any. Borrows its arguments for the call.
+/// Threads: any. Keeps no pointer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_index_insert(
     index: *const kvloft_index,
@@ -150,7 +152,7 @@ pub unsafe extern "C" fn kvloft_index_insert(
 /// Records that a worker no longer holds these blocks on a tier. Their descendants stay, and count again
 /// once the hole is filled. Unknown ids are counted, and are no error.
 ///
-/// Threads: any. Borrows `ids` for the call.
+/// Threads: any. Keeps no pointer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_index_remove(
     index: *const kvloft_index,
@@ -167,7 +169,7 @@ pub unsafe extern "C" fn kvloft_index_remove(
 
 /// Forgets a worker's blocks on one tier, or on `KVLOFT_INDEX_ALL_TIERS`. Its sequence number stays.
 ///
-/// Threads: any. Keeps nothing of the caller's.
+/// Threads: any. Keeps no pointer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_index_clear(
     index: *const kvloft_index,
@@ -183,7 +185,7 @@ pub unsafe extern "C" fn kvloft_index_clear(
 
 /// Forgets a worker's blocks and its sequence number. Its rank may be `KVLOFT_INDEX_ALL_RANKS`.
 ///
-/// Threads: any. Keeps nothing of the caller's.
+/// Threads: any. Keeps no pointer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_index_remove_worker(
     index: *const kvloft_index,
@@ -194,6 +196,8 @@ pub unsafe extern "C" fn kvloft_index_remove_worker(
     boundary(|| unsafe { handle::shared(index) }?.remove_worker(worker.id, rank))
 }
 
+/// ---- Modes of `kvloft_index_apply`
+///
 /// `sequence` is the publisher's number for the batch, counted from 0.
 pub const KVLOFT_BATCH_NUMBERED: u32 = 0;
 /// The transport loses nothing and has no numbers; `sequence` is ignored.
@@ -201,6 +205,7 @@ pub const KVLOFT_BATCH_UNNUMBERED: u32 = 1;
 /// What the worker held is forgotten, and its stream goes on from `sequence`.
 pub const KVLOFT_BATCH_RESTART: u32 = 2;
 
+/// ---- What became of a batch of events: `kvloft_batch_report.outcome`
 pub const KVLOFT_OUTCOME_APPLIED: u32 = 0;
 /// The batch's number was passed already, so nothing changed.
 pub const KVLOFT_OUTCOME_REPEATED: u32 = 1;
@@ -208,6 +213,7 @@ pub const KVLOFT_OUTCOME_REPEATED: u32 = 1;
 /// with `KVLOFT_BATCH_RESTART`.
 pub const KVLOFT_OUTCOME_GAP: u32 = 2;
 
+/// What `kvloft_index_apply` made of a batch.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct kvloft_batch_report {
@@ -232,7 +238,7 @@ unsafe impl Growable for kvloft_batch_report {}
 /// Takes one msgpack batch of KV events, as vLLM or SGLang published it. `mode` is a `KVLOFT_BATCH_*`.
 /// A bad event costs only itself. A batch that cannot be read at all is `KVLOFT_ERROR_INVALID`.
 ///
-/// Threads: any, but one worker's batches must come in order. Borrows `payload` for the call.
+/// Threads: any, but one worker's batches must come in order. Keeps no pointer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_index_apply(
     index: *const kvloft_index,
@@ -295,7 +301,7 @@ const _: () = assert!(size_of::<kvloft_overlap>() == size_of::<Overlap>());
 /// number; more than `capacity` is `KVLOFT_ERROR_LIMIT`. Hashes only as far as the match goes, and
 /// allocates nothing.
 ///
-/// Threads: any; queries do not block each other. Borrows its arguments for the call.
+/// Threads: any; queries do not block each other. Keeps no pointer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_index_query(
     index: *const kvloft_index,
@@ -352,7 +358,7 @@ unsafe impl Growable for kvloft_index_stats {}
 
 /// Sizes and counters. `worker` is NULL for all workers together.
 ///
-/// Threads: any; it takes its turn with the writes. Borrows its arguments for the call.
+/// Threads: any; it takes its turn with the writes. Keeps no pointer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_index_get_stats(
     index: *const kvloft_index,
@@ -395,7 +401,7 @@ pub unsafe extern "C" fn kvloft_index_get_stats(
 /// Gives `sink` every worker's blocks and sequence number, as of one moment between two writes.
 /// `kvloft_index_open` loads them.
 ///
-/// Threads: any; writes wait while it is made, and queries go on. Borrows `user` for the call.
+/// Threads: any; writes wait while it is made, and queries go on. Keeps no pointer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_index_dump(
     index: *const kvloft_index,

@@ -27,10 +27,13 @@ pub struct kvloft_segment {
     pub offset: u64,
 }
 
+/// ---- What became of an item: `kvloft_item.outcome`
+///
 /// It is not known what became of the item; the call's status says why. A zeroed item says this.
 pub const KVLOFT_ITEM_FAILED: u32 = 0;
 /// Found, read or stored. A put of a name that is there already is done, and changes nothing.
 pub const KVLOFT_ITEM_DONE: u32 = 1;
+/// No tier has it.
 pub const KVLOFT_ITEM_MISSING: u32 = 2;
 /// The memory given is not of the object's size, which is in `object_size`.
 pub const KVLOFT_ITEM_WRONG_SIZE: u32 = 3;
@@ -42,6 +45,7 @@ pub const KVLOFT_ITEM_NO_ROOM: u32 = 5;
 /// The disk has taken its bytes for the day: see the URL option daily_writes.
 pub const KVLOFT_ITEM_WRITE_LIMIT: u32 = 6;
 
+/// The most that `kvloft_item.metadata` holds.
 pub const KVLOFT_MAX_METADATA_BYTES: usize = 32;
 
 /// One object of a batch. Start from all zeros, and pass `sizeof(kvloft_item)` as the stride.

@@ -25,6 +25,8 @@ use crate::{
 /// that lies unused for its time to live expires, which unpins its blocks and leaves them cached.
 pub type kvloft_lease = u64;
 
+/// ---- Which state a request takes: `kvloft_match_request.accept`
+///
 /// A deterministic request: only state that has passed through no lossy encoding.
 pub const KVLOFT_ACCEPT_CLEAN: u32 = 0;
 /// Tainted state too, where no clean state goes as far. An acquire that takes some taints its sequence.
@@ -33,6 +35,7 @@ pub const KVLOFT_ACCEPT_BEST_EFFORT: u32 = 1;
 /// tokens in steps of `step_tokens`. The match ends where a step does.
 pub const KVLOFT_ACCEPT_EXACT: u32 = 2;
 
+/// What to look for, in `kvloft_cache_match` and `kvloft_cache_acquire`. Only `sequence` is required.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct kvloft_match_request {
@@ -44,8 +47,8 @@ pub struct kvloft_match_request {
     pub shard: u32,
     /// A `KVLOFT_ACCEPT_*`.
     pub accept: u32,
-    /// The caller has the paged spaces of these leading tokens already, so the match goes on from there. It is
-    /// for a rank, whose leader has the resident pages.
+    /// The caller has the paged spaces of these leading tokens already, so the match goes on from there. It
+    /// is for a rank, whose leader has the resident pages.
     pub known_tokens: usize,
     /// Unless 0, the match is no longer than this. A rank passes its leader's length.
     pub max_tokens: usize,
@@ -63,9 +66,13 @@ pub struct kvloft_match_request {
 // SAFETY: integers and pointers only, with no padding.
 unsafe impl Growable for kvloft_match_request {}
 
+/// ---- Why a match is no longer: `kvloft_match_result.stop`
+///
 /// The match has every whole block before the last token, or up to `max_tokens`.
 pub const KVLOFT_STOP_COMPLETE: u32 = 1;
+/// The next block is in no tier.
 pub const KVLOFT_STOP_MISSING: u32 = 2;
+/// The timeout passed before the search ended.
 pub const KVLOFT_STOP_DEADLINE: u32 = 3;
 /// A tier of a stack could not be asked. If nothing else could serve, the call fails instead.
 pub const KVLOFT_STOP_TIER_DOWN: u32 = 4;
@@ -76,8 +83,10 @@ pub const KVLOFT_STOP_TAINTED: u32 = 6;
 /// A space has `KVLOFT_SPACE_NOT_CACHEABLE`.
 pub const KVLOFT_STOP_NOT_CACHEABLE: u32 = 7;
 
+/// The most tiers in a store's URL.
 pub const KVLOFT_MAX_TIERS: usize = 8;
 
+/// The longest prefix that can be resumed, and the lease that pins it.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct kvloft_match_result {
@@ -205,6 +214,7 @@ pub unsafe extern "C" fn kvloft_cache_acquire(
     unsafe { search(cache, request, out_result, out_op, true) }
 }
 
+/// A sequence whose state `kvloft_cache_adopt` is to lease.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct kvloft_adopt_request {
@@ -224,8 +234,9 @@ pub struct kvloft_adopt_request {
 unsafe impl Growable for kvloft_adopt_request {}
 
 /// Leases the whole state of a sequence, such as one that was restored, with its partial last block. A
-/// sequence that begins with the same tokens and consumes the lease goes on from there, with its provenance and
-/// taint, and the pages are the engine's again. If the lease expires or is released, evictions return them.
+/// sequence that begins with the same tokens and consumes the lease goes on from there, with its provenance
+/// and taint, and the pages are the engine's again. If the lease expires or is released, evictions return
+/// them.
 ///
 /// Threads: any. Keeps no pointer, so the sequence may be freed.
 #[unsafe(no_mangle)]
@@ -334,8 +345,8 @@ pub unsafe extern "C" fn kvloft_lease_renew(
     boundary(|| unsafe { handle::shared(cache) }?.leases().renew(lease, timeout(ttl_ms)).map(drop))
 }
 
-/// Says that a sequence which begins with the same tokens goes on from the lease. Every space is then valid to
-/// its length, with its provenance and taint. The sequence holds the lease's resident pages, fetched ones
+/// Says that a sequence which begins with the same tokens goes on from the lease. Every space is then valid
+/// to its length, with its provenance and taint. The sequence holds the lease's resident pages, fetched ones
 /// included, with no time limit. After a fetch that fell short, the length is that of the resident pages, and
 /// for a hybrid model it is `KVLOFT_ERROR_STALE`. A lease of 0 is no error.
 ///
@@ -353,7 +364,7 @@ pub unsafe extern "C" fn kvloft_lease_consume(
     })
 }
 
-/// Unpins what no borrow holds. A lease of 0 is no error.
+/// Ends a lease, and unpins what no borrow holds. A lease of 0 is no error.
 ///
 /// Threads: any. Ends `lease`.
 #[unsafe(no_mangle)]

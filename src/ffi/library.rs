@@ -22,6 +22,7 @@ pub extern "C" fn kvloft_version() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
 }
 
+/// ---- Log levels, for `kvloft_set_log`
 pub const KVLOFT_LOG_ERROR: u32 = 1;
 pub const KVLOFT_LOG_WARNING: u32 = 2;
 pub const KVLOFT_LOG_INFO: u32 = 3;

@@ -11,6 +11,7 @@ use crate::{
     records::{metric::Kind, prometheus_text, samples},
 };
 
+/// ---- Kinds of `kvloft_metric`
 pub const KVLOFT_METRIC_COUNTER: u32 = 0;
 pub const KVLOFT_METRIC_GAUGE: u32 = 1;
 pub const KVLOFT_METRIC_HISTOGRAM: u32 = 2;

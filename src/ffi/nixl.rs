@@ -13,6 +13,8 @@ use crate::{
     memory::nixl::{self, Descriptor, MemoryType},
 };
 
+/// ---- NIXL's types of memory, for `kvloft_nixl_*`
+///
 /// The `nixl_mem_t` of host and pinned memory.
 pub const KVLOFT_NIXL_DRAM: u32 = 0;
 pub const KVLOFT_NIXL_VRAM: u32 = 1;
@@ -80,7 +82,7 @@ pub unsafe extern "C" fn kvloft_nixl_regions(
 
 /// A view's spans as descriptors.
 ///
-/// Threads: any, several at once. Hold the view until NIXL's transfer has ended.
+/// Threads: any. Hold the view until NIXL's transfer has ended.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_nixl_descriptors(
     view: *const kvloft_view,

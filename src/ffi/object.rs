@@ -118,7 +118,7 @@ pub unsafe extern "C" fn kvloft_reservation_commit(
     })
 }
 
-/// Gives the room back.
+/// Ends a reservation with nothing stored, and gives its room back.
 ///
 /// Threads: any, as the handle's only user. Takes `reservation`.
 #[unsafe(no_mangle)]
@@ -148,7 +148,7 @@ pub unsafe extern "C" fn kvloft_store_borrow(
 
 /// The borrowed bytes, as one read-only range.
 ///
-/// Threads: any, several at once. The bytes last until the borrow is released.
+/// Threads: any. The bytes last until the borrow is released.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_borrow_bytes(
     borrow: *const kvloft_borrow,

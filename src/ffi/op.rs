@@ -25,6 +25,8 @@ impl Handle for kvloft_op {
     const NAME: &'static str = "op";
 }
 
+/// How far an operation has come. Its results are final once it is done, and its memory is free once it has
+/// retired.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct kvloft_op_state {
@@ -132,7 +134,7 @@ unsafe fn wait(
 /// Waits until the operation has retired or `wait_ms` has passed, and fills in `out_state`. A wait of 0
 /// polls. It fails only for a bad argument: the work's own status is in the state.
 ///
-/// Threads: any, several at once. Keeps no pointer.
+/// Threads: any. Keeps no pointer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_op_wait(
     op: *const kvloft_op,
@@ -146,7 +148,7 @@ pub unsafe extern "C" fn kvloft_op_wait(
 /// As `kvloft_op_wait`, but only until the operation is done, which its timeout bounds. A batch that works
 /// in place on Mooncake may retire a minute later, and only the memory of its items is in use till then.
 ///
-/// Threads: any, several at once. Keeps no pointer.
+/// Threads: any. Keeps no pointer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_op_wait_done(
     op: *const kvloft_op,
@@ -159,7 +161,7 @@ pub unsafe extern "C" fn kvloft_op_wait_done(
 
 /// Asks the operation to stop, and returns at once. Its memory is in use until it has retired.
 ///
-/// Threads: any, several at once. Keeps no pointer.
+/// Threads: any. Keeps no pointer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_op_cancel(op: *const kvloft_op) -> kvloft_status {
     // SAFETY: the header's pointer rules.

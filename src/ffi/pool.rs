@@ -29,6 +29,9 @@ impl Handle for kvloft_pool {
     const NAME: &'static str = "pool";
 }
 
+/// ---- What a plane holds: `element` of `kvloft_plane` and `kvloft_shape`
+///
+/// Opaque, so never encoded lossily.
 pub const KVLOFT_ELEMENT_BYTES: u32 = 0;
 pub const KVLOFT_ELEMENT_F16: u32 = 1;
 pub const KVLOFT_ELEMENT_BF16: u32 = 2;
@@ -44,6 +47,7 @@ fn element(element: u32) -> Result<Element> {
     }
 }
 
+/// The most axes of a `kvloft_plane`.
 pub const KVLOFT_MAX_AXES: usize = 4;
 
 /// `count` places, `stride` bytes apart.
@@ -122,6 +126,8 @@ pub unsafe extern "C" fn kvloft_pool_new(
     })
 }
 
+/// ---- Common layouts: `kvloft_shape.order`
+///
 /// One tensor of [page][layer][part].
 pub const KVLOFT_ORDER_CONTIGUOUS: u32 = 0;
 /// A tensor of [page][part] for each layer.

@@ -68,6 +68,7 @@ pub struct kvloft_publish_request {
 // SAFETY: integers and pointers only, with no padding.
 unsafe impl Growable for kvloft_publish_request {}
 
+/// ---- What became of a publish: `kvloft_publish_result.outcome`
 pub const KVLOFT_PUBLISH_STORED: u32 = 1;
 /// The block was there already, and the first writer's bytes stay.
 pub const KVLOFT_PUBLISH_DUPLICATE: u32 = 2;
@@ -86,8 +87,8 @@ pub struct kvloft_publish_result {
     pub outcome: u32,
     /// The caller's to end, when the outcome is reserved.
     pub reservation: *mut kvloft_reservation,
-    /// Of pages, the last ones were refused and stay the engine's. In a paged space the duplicates come first.
-    /// The outcome is refused if any was, and else stored if any was.
+    /// Of pages, the last ones were refused and stay the engine's. In a paged space the duplicates come
+    /// first. The outcome is refused if any was, and else stored if any was.
     pub n_duplicate: usize,
     pub n_stored: usize,
     pub n_refused: usize,

@@ -20,6 +20,8 @@ use crate::{
     sys::host::path_from_bytes,
 };
 
+/// ---- What is recorded: `kvloft_records_options.level`
+///
 /// Configuration, counters, refusals, expired leases, damage, faults, purges and the engine's marks. A run
 /// that stores, evicts and purges nothing, and meets no fault, writes no rows.
 pub const KVLOFT_RECORDS_BASIC: u32 = 0;
@@ -59,7 +61,8 @@ unsafe fn words<'a>(text: *const c_char) -> Cow<'a, str> {
 
 /// Starts recording the whole process to a file that any number of processes may share, after ending the
 /// session that is running. It takes the place of the variable `KVLOFT_RECORDS`. `settings` may be NULL. It
-/// fails if the file cannot be used, unless it is only locked. Later trouble with the file costs records only.
+/// fails if the file cannot be used, unless it is only locked. Later trouble with the file costs records
+/// only.
 ///
 /// Threads: any. Keeps no pointer.
 #[unsafe(no_mangle)]
@@ -172,6 +175,7 @@ pub unsafe extern "C" fn kvloft_records_sessions(
     })
 }
 
+/// One entry of the flight recorder.
 #[repr(C)]
 pub struct kvloft_record {
     pub struct_size: u32,

@@ -14,6 +14,7 @@ use crate::{
     memory::{Location, Region},
 };
 
+/// ---- Types of memory, and a flag, for `kvloft_region`
 pub const KVLOFT_MEMORY_HOST: u32 = 0;
 /// Host memory that the caller has page-locked. It needs no CUDA driver.
 pub const KVLOFT_MEMORY_PINNED: u32 = 1;
@@ -98,7 +99,8 @@ pub unsafe extern "C" fn kvloft_store_register(
     })
 }
 
-/// `KVLOFT_ERROR_BUSY` while a pool lies over the region, or an operation that names it has not retired.
+/// Forgets a region. That is `KVLOFT_ERROR_BUSY` while a pool lies over it, or an operation that names it has
+/// not retired.
 ///
 /// Threads: any. Once it succeeds, the memory is the caller's alone.
 #[unsafe(no_mangle)]

@@ -17,11 +17,12 @@ impl Handle for kvloft_replica {
     const NAME: &'static str = "replica";
 }
 
+/// How many filters one replica holds.
 pub const KVLOFT_REPLICA_LANES: usize = 16;
 
 /// Opens a replica with every lane offline. `seed` is the filters', and 0 means Dynamo's.
 ///
-/// Threads: any. The caller owns `*out_replica`.
+/// Threads: any. Keeps no pointer. End `*out_replica` with `kvloft_replica_close`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_replica_open(
     block_tokens: u32,
@@ -36,9 +37,9 @@ pub unsafe extern "C" fn kvloft_replica_open(
     })
 }
 
-/// Frees a replica. NULL does nothing.
+/// Frees a replica.
 ///
-/// Threads: no other call may be using it. Takes ownership of `replica`.
+/// Threads: any, as the handle's only user. Takes `replica`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_replica_close(replica: *mut kvloft_replica) -> kvloft_status {
     // SAFETY: the header's pointer rules.
@@ -49,7 +50,7 @@ pub unsafe extern "C" fn kvloft_replica_close(replica: *mut kvloft_replica) -> k
 /// (`KVLOFT_ERROR_STALE`) or a bad message takes this lane offline until it gets a snapshot. So does a NULL
 /// message of size 0, without an error.
 ///
-/// Threads: any; a query never sees half a message. Borrows `message` for the call.
+/// Threads: any; a query never sees half a message. Keeps no pointer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_replica_apply(
     replica: *const kvloft_replica,
@@ -67,6 +68,7 @@ pub unsafe extern "C" fn kvloft_replica_apply(
     })
 }
 
+/// How much of a prompt each of a replica's lanes has.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct kvloft_lane_matches {
@@ -82,7 +84,7 @@ unsafe impl Growable for kvloft_lane_matches {}
 
 /// The longest prefix in each lane. About one answer in 10,000 is a block too long. Allocates nothing.
 ///
-/// Threads: any; queries do not block each other. Borrows its arguments for the call.
+/// Threads: any; queries do not block each other. Keeps no pointer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_replica_query(
     replica: *const kvloft_replica,

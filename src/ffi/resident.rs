@@ -25,6 +25,8 @@ use crate::{
     policy::Policy,
 };
 
+/// ---- Offload, policy and a flag, for `kvloft_resident_options`
+///
 /// Blocks reach the store only when the engine saves them.
 pub const KVLOFT_OFFLOAD_NONE: u32 = 0;
 /// Each publish is saved behind the call. `kvloft_store_flush` waits for that.
@@ -125,6 +127,7 @@ pub(super) unsafe fn resident_options(
     })
 }
 
+/// Free pages that `kvloft_cache_fetch` is to fill from a lease, and keep.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct kvloft_fetch_request {
@@ -202,7 +205,7 @@ pub unsafe extern "C" fn kvloft_cache_purge(
     })
 }
 
-/// Over all spaces. A page that several sequences or leases share counts once.
+/// What a cache holds, over all spaces. A page that several sequences or leases share counts once.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct kvloft_cache_usage {
@@ -247,6 +250,8 @@ pub unsafe extern "C" fn kvloft_cache_stats(
     })
 }
 
+/// ---- Kinds of `kvloft_event`
+///
 /// For `kvloft_index_insert`.
 pub const KVLOFT_EVENT_STORED: u32 = 1;
 /// For `kvloft_index_remove`.

@@ -25,6 +25,8 @@ pub struct kvloft_block_media {
     pub hash: u64,
 }
 
+/// ---- A flag of `kvloft_prompt`
+///
 /// The engine speculates with EAGLE: each block also covers the first token of the next.
 pub const KVLOFT_PROMPT_EAGLE: u32 = 1;
 
@@ -108,7 +110,7 @@ pub(super) unsafe fn deliver(
 /// Writes the routing hash of each whole block to `out_hashes`, and its chain hash to `out_chain`. Either
 /// may be NULL. `*out_count` is the number of blocks; more than `capacity` is `KVLOFT_ERROR_LIMIT`.
 ///
-/// Threads: any. Borrows its arguments for the call.
+/// Threads: any. Keeps no pointer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_routing_hashes(
     prompt: *const kvloft_prompt,
@@ -140,7 +142,7 @@ pub unsafe extern "C" fn kvloft_routing_hashes(
 
 /// The hash of an engine's identifier for an image or another object, as its events give it.
 ///
-/// Threads: any. Borrows its arguments for the call.
+/// Threads: any. Keeps no pointer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_routing_media_hash(
     identifier: *const c_char,

@@ -30,10 +30,13 @@ pub struct kvloft_candidate {
 // SAFETY: integers without padding.
 unsafe impl Growable for kvloft_candidate {}
 
+/// ---- For `kvloft_selection`
+///
 /// Sets a weight to zero, since 0 in the struct means the default.
 pub const KVLOFT_WEIGHT_NONE: f64 = -1.0;
 
-/// The weights of the cost function, which `docs/routing.md` gives. 0 means the default.
+/// The weights of the cost function, which `docs/routing.md` gives. 0 means the default, which is 0
+/// unless the field says otherwise.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct kvloft_selection {
@@ -60,6 +63,7 @@ pub struct kvloft_selection {
 // SAFETY: numbers without padding, and zeros are the defaults.
 unsafe impl Growable for kvloft_selection {}
 
+/// The candidate that was chosen for a request.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct kvloft_choice {
@@ -120,9 +124,10 @@ unsafe fn decide(
     Ok(())
 }
 
-/// Queries the index and picks one of the candidates, which lie `stride` bytes apart. `selection` may be NULL.
+/// Queries the index and picks one of the candidates, which lie `stride` bytes apart. `selection` may be
+/// NULL.
 ///
-/// Threads: any. Borrows its arguments for the call.
+/// Threads: any. Keeps no pointer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_index_route(
     index: *const kvloft_index,
@@ -143,7 +148,7 @@ pub unsafe extern "C" fn kvloft_index_route(
 
 /// As `kvloft_index_route`, from overlaps that the caller has already, in order of id and rank.
 ///
-/// Threads: any. Borrows its arguments for the call.
+/// Threads: any. Keeps no pointer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_select_worker(
     overlaps: *const kvloft_overlap,

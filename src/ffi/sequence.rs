@@ -120,7 +120,7 @@ pub unsafe extern "C" fn kvloft_sequence_new(
 
 /// The key of a whole block. Blocks count from 0.
 ///
-/// Threads: any, several at once. Keeps no pointer.
+/// Threads: any. Keeps no pointer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_sequence_key(
     sequence: *const kvloft_sequence,
@@ -168,6 +168,8 @@ pub unsafe extern "C" fn kvloft_sequence_append(
     })
 }
 
+/// ---- Kinds of step, and two flags, for `kvloft_step`
+///
 /// The engine is about to compute on the sequence. Until the next advance, a snapshot, restore, demote or
 /// promote is `KVLOFT_ERROR_BUSY`.
 pub const KVLOFT_STEP_BEGIN: u32 = 1;
@@ -251,7 +253,9 @@ pub struct kvloft_space_state {
 // SAFETY: integers only, with no padding.
 unsafe impl Growable for kvloft_space_state {}
 
-/// Threads: any, several at once. Keeps no pointer.
+/// Says how far a space is valid, and where its next checkpoint belongs.
+///
+/// Threads: any. Keeps no pointer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_sequence_state(
     sequence: *const kvloft_sequence,
@@ -276,10 +280,10 @@ pub unsafe extern "C" fn kvloft_sequence_state(
     })
 }
 
-/// Makes a sequence with the same tokens and state, which holds the same resident pages. Pages that were not published
-/// are the engine's to copy.
+/// Makes a sequence with the same tokens and state, which holds the same resident pages. Pages that were not
+/// published are the engine's to copy.
 ///
-/// Threads: any, several at once. Keeps no pointer. End `*out_fork` with `kvloft_sequence_free`.
+/// Threads: any. Keeps no pointer. End `*out_fork` with `kvloft_sequence_free`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_sequence_fork(
     sequence: *const kvloft_sequence,
@@ -312,10 +316,10 @@ pub unsafe extern "C" fn kvloft_sequence_trim(
 pub const KVLOFT_NO_PAGE: u32 = 0xffff_ffff;
 
 /// Lists a space's resident pages for the sequence's leading blocks. A window has them only for its last
-/// blocks, and a checkpoint is the page of the block that it ends. `*out_count` is the number of blocks, and the
-/// first `capacity` are written. They are the cache's: read them, and neither write nor free them.
+/// blocks, and a checkpoint is the page of the block that it ends. `*out_count` is the number of blocks, and
+/// the first `capacity` are written. They are the cache's: read them, and neither write nor free them.
 ///
-/// Threads: any, several at once. Keeps no pointer.
+/// Threads: any. Keeps no pointer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_sequence_pages(
     sequence: *const kvloft_sequence,

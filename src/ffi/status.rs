@@ -12,6 +12,7 @@ use crate::{Error, ErrorKind, Result};
 /// `KVLOFT_OK` or a `KVLOFT_ERROR_*` code. `kvloft_last_error` names the cause. A miss is not an error.
 pub type kvloft_status = i32;
 
+/// ---- Status codes
 pub const KVLOFT_OK: kvloft_status = 0;
 /// An argument, URL or input is malformed. Nothing was changed.
 pub const KVLOFT_ERROR_INVALID: kvloft_status = 1;

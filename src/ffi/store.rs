@@ -86,7 +86,8 @@ pub unsafe extern "C" fn kvloft_store_connect(
 
 /// Waits for operations to retire and for writes behind, and frees the handle. At the timeout,
 /// `KVLOFT_ERROR_BUSY` says that some operation still uses its memory, and `KVLOFT_ERROR_TIMEOUT` that none
-/// does but writes were left. Caches, borrows, reservations and operations stay valid, and keep the store open.
+/// does but writes were left. Caches, borrows, reservations and operations stay valid, and keep the store
+/// open.
 ///
 /// Threads: any, as the handle's only user. Takes `store`, whatever the status.
 #[unsafe(no_mangle)]
@@ -276,7 +277,11 @@ pub(super) unsafe fn purge(
     }
 }
 
+/// ---- What a tier is: `kvloft_stats.medium`
+///
+/// A directory on tmpfs.
 pub const KVLOFT_TIER_MEMORY: u32 = 1;
+/// Any other directory.
 pub const KVLOFT_TIER_DISK: u32 = 2;
 pub const KVLOFT_TIER_MOONCAKE: u32 = 3;
 pub const KVLOFT_TIER_VALKEY: u32 = 4;

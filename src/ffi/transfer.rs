@@ -27,6 +27,7 @@ pub(super) unsafe fn event(event: *mut c_void) -> Option<EngineEvent> {
     (!event.is_null()).then(|| unsafe { EngineEvent::new(event) })
 }
 
+/// Pages whose blocks `kvloft_cache_save` is to store.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct kvloft_save_request {
@@ -53,7 +54,7 @@ pub struct kvloft_save_request {
 // SAFETY: integers and pointers only, with no padding.
 unsafe impl Growable for kvloft_save_request {}
 
-/// It is filled in whatever the status.
+/// How much of a save or a load succeeded. It is filled in whatever the status.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct kvloft_transfer_result {
@@ -123,6 +124,7 @@ impl Handle for kvloft_layers {
     const NAME: &'static str = "layers";
 }
 
+/// Pages that `kvloft_cache_load` is to fill from a lease.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct kvloft_load_request {
@@ -192,7 +194,7 @@ pub unsafe extern "C" fn kvloft_cache_load(
 /// Sets `*out_ready` to 1 once a layer, and those before it, has arrived in every page, or to 0 when
 /// `wait_ms` has passed. A wait of 0 polls. The signal is provisional: see `kvloft_layers`.
 ///
-/// Threads: any, several at once. Keeps no pointer.
+/// Threads: any. Keeps no pointer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_layers_wait(
     layers: *const kvloft_layers,
@@ -214,7 +216,7 @@ pub unsafe extern "C" fn kvloft_layers_wait(
 /// stream is untouched, so ask again. With a `wait_ms` of 0 the host never blocks. The signal is
 /// provisional: see `kvloft_layers`.
 ///
-/// Threads: any, several at once. Keeps no pointer.
+/// Threads: any. Keeps no pointer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_layers_wait_stream(
     layers: *const kvloft_layers,
@@ -232,7 +234,8 @@ pub unsafe extern "C" fn kvloft_layers_wait_stream(
     })
 }
 
-/// The load goes on, and streams that wait for it still do. Call this before the CUDA context ends.
+/// Frees the signals. The load goes on, and streams that wait for it still do. Call this before the CUDA
+/// context ends.
 ///
 /// Threads: any, as the handle's only user. Takes `layers`.
 #[unsafe(no_mangle)]
@@ -241,6 +244,7 @@ pub unsafe extern "C" fn kvloft_layers_free(layers: *mut kvloft_layers) -> kvlof
     boundary(|| unsafe { handle::take(layers) }.map(drop))
 }
 
+/// `from_pages[i]` is copied to `to_pages[i]`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct kvloft_copy_request {

@@ -56,6 +56,8 @@ pub(super) unsafe fn page_numbers<'a>(pages: *const u32, n_pages: usize, name: &
     unsafe { array(pages, n_pages, name) }
 }
 
+/// ---- For `kvloft_pool_view` and its spans
+///
 /// In place of a layer: whole blocks.
 pub const KVLOFT_ALL_LAYERS: u32 = 0xffff_ffff;
 
@@ -131,7 +133,7 @@ impl From<Span> for kvloft_span {
 /// Lists a view's bytes in stored order, page after page; a contiguous view has one span. It writes the
 /// first `capacity` spans, and `*out_count` says how many there are in all.
 ///
-/// Threads: any, several at once. The spans are good until the view is released.
+/// Threads: any. The spans are good until the view is released.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvloft_view_spans(
     view: *const kvloft_view,
