@@ -80,8 +80,13 @@ impl Sheet {
     }
 
     /// The longest row that begins a range.
+    #[inline]
     fn row(&self, page: u32, range: Range<u64>) -> Row {
         let (at, left) = (range.start, range.end.min(self.range.end) - range.start);
+        if self.axes.is_empty() {
+            let address = self.address + u64::from(page) * self.page_stride + (at - self.range.start);
+            return Row::single(at..at + left, address);
+        }
         let (run, skipped) =
             ((at - self.range.start) / self.run_bytes, (at - self.range.start) % self.run_bytes);
         let (mut address, mut rest) = (self.address + u64::from(page) * self.page_stride + skipped, run);

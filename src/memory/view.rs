@@ -70,7 +70,10 @@ use std::{
     ptr::{slice_from_raw_parts_mut, with_exposed_provenance_mut},
 };
 
-use super::{Location, Pages, Region, Writable, layout::Layout};
+use super::{
+    Location, Pages, Region, Writable,
+    layout::{Layout, Row},
+};
 use crate::{Result, error::ensure};
 
 /// Listing this many takes about a second.
@@ -132,20 +135,32 @@ impl<'a> View<'a> {
     /// Runs that touch are one, unless they lie in different regions.
     pub(super) fn ranges(&self) -> impl Iterator<Item = (&'a Region, Range<u64>)> + use<'a> {
         let Self { layout, pages, range } = self.clone();
-        let rows = pages.iter().flat_map(move |&page| layout.rows(page, range.clone()));
-        let mut runs = rows
-            .flat_map(|(region, row)| {
-                row.runs().map(move |(_, start)| (region, start..start + row.run_bytes))
-            })
-            .peekable();
+        // Nested adapters cost several times as much for each run.
+        let (mut pages, mut rows) = (pages.iter(), layout.rows(0, 0..0));
+        let (mut region, mut row) = (0, Row { count: 0, ..Row::single(0..0, 0) });
         std::iter::from_fn(move || {
-            let (region, mut merged) = runs.next()?;
-            while let Some((_, next)) =
-                runs.next_if(|(other, next)| (*other, next.start) == (region, merged.end))
-            {
-                merged.end = next.end;
+            let mut merged: Option<(usize, Range<u64>)> = None;
+            loop {
+                if row.count == 0 {
+                    match rows.next() {
+                        Some(next) => (region, row) = next,
+                        None => {
+                            let Some(&page) = pages.next() else { break };
+                            rows = layout.rows(page, range.clone());
+                            continue;
+                        }
+                    }
+                }
+                match &mut merged {
+                    None => merged = Some((region, row.address..row.address + row.run_bytes)),
+                    Some((last, run)) if (*last, run.end) == (region, row.address) => {
+                        run.end += row.run_bytes
+                    }
+                    Some(_) => break,
+                }
+                (row.count, row.address) = (row.count - 1, row.address.wrapping_add(row.stride));
             }
-            Some((&*layout.regions[region], merged))
+            merged.map(|(region, run)| (&*layout.regions[region], run))
         })
     }
 

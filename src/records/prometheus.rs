@@ -1,44 +1,58 @@
 //! The counters in Prometheus's text format, version 0.0.4.
 
-use std::fmt::{Display, Result, Write};
-
 use super::{
     meter::{Sample, samples},
-    metric::Kind,
+    metric::{Kind, Metric},
 };
 
-fn line(out: &mut String, sample: &Sample, suffix: &str, bound: Option<&str>, value: impl Display) -> Result {
-    write!(out, "{}{suffix}", sample.metric.name)?;
-    let labels = sample.labels.iter().map(|(name, text)| (*name, text.as_str()));
-    let mut separator = '{';
-    for (name, text) in labels.chain(bound.map(|bound| ("le", bound))) {
-        let text = text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
-        write!(out, "{}{name}=\"{text}\"", std::mem::replace(&mut separator, ','))?;
+/// The labels as they stand between the braces.
+fn write_labels(out: &mut String, sample: &Sample) {
+    out.clear();
+    for (name, text) in &sample.labels {
+        out.extend([if out.is_empty() { "" } else { "," }, name, "=\""]);
+        if text.contains(['\\', '"', '\n']) {
+            out.push_str(&text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"));
+        } else {
+            out.push_str(text);
+        }
+        out.push('"');
     }
-    writeln!(out, "{} {value}", if separator == ',' { "}" } else { "" })
 }
 
-fn family(out: &mut String, samples: &[Sample]) -> Result {
-    let metric = samples[0].metric;
-    let kind = format!("{:?}", metric.kind).to_lowercase();
-    writeln!(out, "# HELP {0} {1}\n# TYPE {0} {kind}", metric.name, metric.help)?;
-    samples.iter().try_for_each(|sample| {
-        if metric.kind != Kind::Histogram {
-            return line(out, sample, "", None, sample.value);
+fn line(out: &mut String, name: [&str; 2], labels: [&str; 2], value: &str) {
+    out.extend(name);
+    match labels {
+        ["", ""] => {}
+        [only, ""] | ["", only] => out.extend(["{", only, "}"]),
+        [own, bound] => out.extend(["{", own, ",", bound, "}"]),
+    }
+    out.extend([" ", value, "\n"]);
+}
+
+fn family(out: &mut String, samples: &[Sample]) {
+    let Metric { name, help, kind, .. } = *samples[0].metric;
+    let kind_name = format!("{kind:?}").to_lowercase();
+    out.extend(["# HELP ", name, " ", help, "\n# TYPE ", name, " ", &kind_name, "\n"]);
+    // Every series of a histogram has the same bounds.
+    let bounds: Vec<_> = samples[0].buckets.iter().map(|(bound, _)| format!("le=\"{bound}\"")).collect();
+    let (mut labels, mut digits) = (String::new(), itoa::Buffer::new());
+    for sample in samples {
+        write_labels(&mut labels, sample);
+        if kind != Kind::Histogram {
+            line(out, [name, ""], [&labels, ""], digits.format(sample.value));
+            continue;
         }
-        for (bound, count) in &sample.buckets {
-            line(out, sample, "_bucket", Some(&bound.to_string()), count)?;
+        for (bound, &(_, count)) in bounds.iter().zip(&sample.buckets) {
+            line(out, [name, "_bucket"], [&labels, bound], digits.format(count));
         }
-        line(out, sample, "_bucket", Some("+Inf"), sample.value)?;
-        line(out, sample, "_sum", None, sample.sum_seconds)?;
-        line(out, sample, "_count", None, sample.value)
-    })
+        line(out, [name, "_bucket"], [&labels, "le=\"+Inf\""], digits.format(sample.value));
+        line(out, [name, "_sum"], [&labels, ""], &sample.sum_seconds.to_string());
+        line(out, [name, "_count"], [&labels, ""], digits.format(sample.value));
+    }
 }
 
 pub fn prometheus_text() -> String {
     let mut text = String::new();
-    // Writing to a string cannot fail.
-    let _ =
-        samples().chunk_by(|a, b| a.metric.name == b.metric.name).try_for_each(|all| family(&mut text, all));
+    samples().chunk_by(|a, b| a.metric.name == b.metric.name).for_each(|all| family(&mut text, all));
     text
 }

@@ -12,7 +12,10 @@ use std::{
     },
 };
 
-use super::pages::Extent;
+use super::{
+    pages::Extent,
+    spares::{Lent, Spares},
+};
 use crate::{
     Error, Result,
     memory::{Copier, Runs, Segments, Source},
@@ -33,6 +36,7 @@ struct Mapped {
 pub struct Arena {
     file: File,
     mapped: Option<Mapped>,
+    spares: Arc<Spares>,
     pub copier: Arc<Copier>,
 }
 
@@ -81,7 +85,8 @@ pub struct Window {
     len: usize,
     /// The bytes are a private copy, not the arena's own.
     pub is_copy: bool,
-    _own: Option<Mapping>,
+    _joined: Option<Mapping>,
+    _copy: Option<Lent>,
 }
 
 // SAFETY: a window is a slice of bytes that is not tied to a thread.
@@ -112,7 +117,7 @@ impl Arena {
             })
         };
         let mapped = in_memory.then(map).transpose().map_err(|cause| Error::io("map the arena", cause))?;
-        Ok(Self { file, mapped, copier })
+        Ok(Self { file, mapped, spares: Arc::default(), copier })
     }
 
     pub fn is_in_memory(&self) -> bool {
@@ -149,30 +154,31 @@ impl Arena {
         }
     }
 
-    /// The object's own pages if they can be seen side by side, or else an empty copy.
+    /// The object's own pages if they can be seen side by side, or else room for a copy.
     pub fn window(&self, place: Place<'_>, access: Access) -> Result<Window> {
         let len = place.size as usize;
-        let own = |mapping: io::Result<Mapping>, is_copy| {
-            let mapping = mapping.map_err(|cause| Error::io(format_args!("map {len} bytes"), cause))?;
-            Ok(Window { start: mapping.start(), len, is_copy, _own: Some(mapping) })
-        };
+        let failed = |cause| Error::io(format_args!("map {len} bytes"), cause);
+        let at = |start| Window { start, len, is_copy: false, _joined: None, _copy: None };
         let is_aligned = |extent: &Extent| {
             [extent.bytes().start, extent.bytes().end].map(|at| at % map::page_bytes()) == [0; 2]
         };
         match (&self.mapped, place.extents) {
             (Some(mapped), [extent]) => {
                 let mapping = if access == Access::Read { &mapped.readable } else { mapped.warmed(place) };
-                let start = mapping.start().wrapping_add(extent.bytes().start as usize);
-                Ok(Window { start, len, is_copy: false, _own: None })
+                Ok(at(mapping.start().wrapping_add(extent.bytes().start as usize)))
             }
             (Some(_), extents) if extents.len() <= MAX_JOINED_EXTENTS && extents.iter().all(is_aligned) => {
                 let ranges: Vec<_> = extents.iter().map(|extent| extent.bytes()).collect();
-                own(
-                    Mapping::joined(&self.file, &ranges, access).inspect(|mapping| mapping.fault_in(0..len)),
-                    false,
-                )
+                let joined = Mapping::joined(&self.file, &ranges, access).map_err(failed)?;
+                joined.fault_in(0..len);
+                let window = at(joined.start());
+                Ok(Window { _joined: Some(joined), ..window })
             }
-            _ => own(Mapping::private(len), true),
+            _ => {
+                let copy = self.spares.lend(len).map_err(failed)?;
+                let window = at(copy.start());
+                Ok(Window { is_copy: true, _copy: Some(copy), ..window })
+            }
         }
     }
 }

@@ -19,6 +19,7 @@ mod queue;
 mod rank;
 mod repair;
 mod slot;
+mod spares;
 mod survey;
 #[allow(unsafe_code)]
 mod table;
