@@ -14,6 +14,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -43,7 +44,9 @@ def parse(page: Path) -> list[Token]:
 
 
 def faults_of(command: list[str | Path], source: str = "") -> Iterator[str]:
-    result = subprocess.run(command, input=source, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    result = subprocess.run(
+        command, check=False, input=source, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
     if result.returncode:
         yield result.stdout
 
@@ -113,9 +116,8 @@ CHECKS: dict[str, Callable[[list[Snippet]], Iterator[str]]] = {
 
 def anchors(page: Path) -> set[str]:
     """As GitHub makes them from the headings."""
-    tokens = parse(page)
     found: set[str] = set()
-    for token, heading in zip(tokens, tokens[1:], strict=False):
+    for token, heading in pairwise(parse(page)):
         if token.type == "heading_open":
             text = "".join(child.content for child in heading.children or [])
             plain = anchor = re.sub(r"[^\w\- ]", "", text.lower()).replace(" ", "-")
