@@ -51,8 +51,11 @@ pub fn digest_file(store: Option<&Store>, path: &Path, control: &Control) -> Res
     if exchange(Batch::Get, &mut digest) == Some(Outcome::Done) {
         return Ok(digest);
     }
-    // Writes through a mapping change the stamp only when they dirty a clean page.
-    let _ = file.sync_data();
+    // Writes through a mapping change the stamp only when they dirty a clean page. For a small file, which is
+    // not remembered, the sync would be most of the cost.
+    if stamp.size >= REMEMBER_FROM_BYTES {
+        let _ = file.sync_data();
+    }
     let mut hasher = blake3::Hasher::new();
     for _ in 0..stamp.size.div_ceil(READ_BYTES) {
         control.check()?;
