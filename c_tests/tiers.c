@@ -3,6 +3,7 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <pthread.h>
 
 static const char *memory, *disk;
 
@@ -67,6 +68,41 @@ static void writes_go_behind_and_reads_promote(void) {
     OK(kvloft_store_close(t.stack, 0));
     CHECK(exists(t.slow, "last"));
     close_tiers((Tiers){t.fast, t.slow, NULL});
+}
+
+enum { MOVING = 8 };
+static const char *const moving[MOVING] = {"0", "1", "2", "3", "4", "5", "6", "7"};
+
+static void *read_all(void *stack) {
+    char *bytes = malloc(MOVING * 128 * KIB);
+    kvloft_item items[MOVING];
+    for (int i = 0; i < MOVING; i++) items[i] = item_of(moving[i], bytes + i * 128 * KIB, 128 * KIB);
+    OK(kvloft_store_batch_get(stack, items, MOVING, sizeof *items, 0, NULL));
+    free(bytes);
+    return NULL;
+}
+
+// Odd rounds race a promotion, and even ones a write behind. Both tiers are in memory, where a purge is quick.
+static void another_handle_s_copies_do_not_undo_a_purge(void) {
+    char rest[8192];
+    snprintf(rest, sizeof rest, "upper?size=4M;%s/lower?size=4M", memory);
+    kvloft_store *engine = connect_to(memory, rest), *purger = connect_to(memory, rest);
+    kvloft_store *lower = connect_to(memory, "lower");
+    char *bytes = filled(128 * KIB, 1);
+    kvloft_item items[MOVING];
+    for (int i = 0; i < MOVING; i++) items[i] = item_of(moving[i], bytes, 128 * KIB);
+    for (int round = 0; round < 400; round++) {
+        pthread_t reader;
+        OK(kvloft_store_batch_put(round % 2 ? lower : engine, items, MOVING, sizeof *items, 0, NULL));
+        if (round % 2) CHECK(pthread_create(&reader, NULL, read_all, engine) == 0);
+        usleep(round);
+        CHECK(purge_prefix(purger, "") == MOVING);
+        if (round % 2) CHECK(pthread_join(reader, NULL) == 0);
+        OK(kvloft_store_flush(engine, 0));
+        CHECK(tier_stats(purger, 0).objects == 0 && tier_stats(purger, 1).objects == 0);
+    }
+    free(bytes);
+    close_tiers((Tiers){purger, lower, engine});
 }
 
 static void a_hit_in_memory_keeps_the_copy_on_disk(void) {
@@ -138,6 +174,7 @@ int main(int argc, char **argv) {
     memory = argv[1];
     disk = argv[2];
     writes_go_behind_and_reads_promote();
+    another_handle_s_copies_do_not_undo_a_purge();
     a_hit_in_memory_keeps_the_copy_on_disk();
     a_disk_takes_only_so_much_a_day();
     the_queue_is_bounded_and_signals();

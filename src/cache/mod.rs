@@ -45,7 +45,7 @@ use crate::{
     error::{ensure, error},
     key::{
         BlockName, Identity, IdentityDigest, Key, NameBuf, Origin, Provenance, Scope, Space, SpaceKind,
-        Tenant, Variant,
+        Tenant, Variant, routing::check_block_tokens,
     },
     memory::Copier,
     op::{Control, Limits, Queue, Turns},
@@ -54,7 +54,6 @@ use crate::{
 
 /// Where a store has no directory, leases hold their parts in private memory: by default, half of this.
 const PULLED_BYTES: u64 = 8 << 30;
-const MAX_BLOCK_TOKENS: u32 = 1 << 20;
 const MAX_SHARDS: u32 = 256;
 
 #[derive(Clone, Debug)]
@@ -132,11 +131,7 @@ pub struct Cache {
 impl Cache {
     pub fn open(store: impl Into<Option<Store>>, identity: &Identity, options: CacheOptions) -> Result<Self> {
         let (store, &CacheOptions { block_tokens, shards, ref spaces, .. }) = (store.into(), &options);
-        ensure!(
-            (1..=MAX_BLOCK_TOKENS).contains(&block_tokens),
-            Limit,
-            "block_tokens is {block_tokens}; it must be 1 to {MAX_BLOCK_TOKENS}"
-        );
+        check_block_tokens(block_tokens as usize)?;
         ensure!(
             (1..=MAX_SHARDS).contains(&shards),
             Limit,

@@ -172,7 +172,7 @@ impl Progress {
         let is_cut = n_tokens < self.longest();
         for space in self.spaces.iter_mut().filter(|space| space.valid.end > n_tokens) {
             space.valid = space.valid.start.min(n_tokens)..n_tokens;
-            space.boundaries.retain(|&at| at <= n_tokens);
+            space.boundaries.truncate(space.boundaries.partition_point(|&at| at <= n_tokens));
             space.demoted.retain(|demoted| demoted.tokens.end <= n_tokens);
             space.generation += 1;
         }

@@ -11,9 +11,18 @@ pub use emit::{Added, Change, Route, encode};
 pub use wire::{block_id, decode, first_batch_len};
 
 use crate::{
-    Error, ErrorKind,
+    Error, ErrorKind, Result,
+    error::ensure,
     key::routing::{BlockMedia, SeedTerm},
 };
+
+const MAX_STORED_BLOCKS: usize = 1 << 20;
+
+#[inline]
+pub(crate) fn check_stored_blocks(count: usize) -> Result<()> {
+    ensure!(count <= MAX_STORED_BLOCKS, Limit, "it has {count} blocks; the limit is {MAX_STORED_BLOCKS}");
+    Ok(())
+}
 
 /// One engine process, or one data-parallel rank of it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]

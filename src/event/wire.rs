@@ -3,11 +3,11 @@
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
-    Batch, Event, Group, Stored, Tier, extra_keys,
+    Batch, Event, Group, Stored, Tier, check_stored_blocks, extra_keys,
     msgpack::{Cursor, Item},
 };
 use crate::{
-    Result,
+    Error, Result,
     error::{ensure, error},
     key::routing::SeedTerm,
 };
@@ -142,7 +142,7 @@ fn read_event(from: &mut Cursor<'_>) -> Result<Event> {
         b"AllBlocksCleared" => CLEARED,
         _ => return from.skip(1).map(|()| Event::Skipped),
     };
-    let mut fields = Fields::default();
+    let mut fields = Fields { is_store: tag == b"BlockStored", ..Fields::default() };
     each_field(from, names, "the event", |name, from| fields.read(name, from))?;
     let Some(tier) = tier(fields.medium).filter(|_| !fields.is_foreign) else { return Ok(Event::Skipped) };
     if tag == b"AllBlocksCleared" {
@@ -165,6 +165,7 @@ fn read_event(from: &mut Cursor<'_>) -> Result<Event> {
 
 #[derive(Default)]
 struct Fields<'a> {
+    is_store: bool,
     ids: Option<Vec<u64>>,
     parent: Option<u64>,
     tokens: Option<Vec<u32>>,
@@ -182,7 +183,7 @@ struct Fields<'a> {
 impl<'a> Fields<'a> {
     fn read(&mut self, name: &[u8], from: &mut Cursor<'a>) -> Result<()> {
         match name {
-            b"block_hashes" => self.ids = Some(read_ids(from)?),
+            b"block_hashes" => self.ids = Some(read_ids(from, self.is_store)?),
             b"token_ids" => self.tokens = Some(read_tokens(from, &mut self.eagle)?),
             _ => {
                 let start = *from;
@@ -267,9 +268,19 @@ fn id(item: Item<'_>, name: &str) -> Result<u64> {
     }
 }
 
-fn read_ids(from: &mut Cursor<'_>) -> Result<Vec<u64>> {
+/// A number takes up to eight times the room that it had on the wire.
+fn room_for<T>(count: usize, name: &str) -> Result<Vec<T>> {
+    let mut list = Vec::new();
+    list.try_reserve_exact(count).map_err(|cause| Error::io(format_args!("hold {name}"), cause))?;
+    Ok(list)
+}
+
+fn read_ids(from: &mut Cursor<'_>, is_store: bool) -> Result<Vec<u64>> {
     let count = array(from, "block_hashes")?;
-    let mut ids = Vec::with_capacity(count);
+    if is_store {
+        check_stored_blocks(count)?;
+    }
+    let mut ids = room_for(count, "block_hashes")?;
     for _ in 0..count {
         ids.push(id(from.next()?, "an id in block_hashes")?);
     }
@@ -282,7 +293,7 @@ fn read_tokens(from: &mut Cursor<'_>, eagle: &mut bool) -> Result<Vec<u32>> {
         number(from.next()?, "a token")?.ok_or_else(|| error!(Invalid, "a token is nil"))
     };
     let count = array(from, "token_ids")?;
-    let mut tokens = Vec::with_capacity(count + 1);
+    let mut tokens = room_for(count + 1, "token_ids")?;
     *eagle = count > 0 && { *from }.next()? == Item::Array(2);
     if *eagle {
         for _ in 0..count {

@@ -121,12 +121,13 @@ pub unsafe extern "C" fn kvloft_routing_hashes(
     // SAFETY: the header's pointer rules.
     boundary(|| unsafe {
         let out_count = args::output(out_count, "out_count")?;
-        let hashes = match self::prompt(prompt)? {
+        let prompt = self::prompt(prompt)?;
+        let count = *out_count.write(prompt.blocks(block_tokens as usize)?);
+        ensure!(count <= capacity, Limit, "the prompt has {count} blocks, and capacity is {capacity}");
+        let hashes = match prompt {
             Prompt::Tokens(tokens) => tokens.hashes(block_tokens as usize)?,
             Prompt::Hashes(hashes) => hashes.to_vec(),
         };
-        let count = *out_count.write(hashes.len());
-        ensure!(count <= capacity, Limit, "the prompt has {count} blocks, and capacity is {capacity}");
         if !out_hashes.is_null() {
             room(out_hashes, count, "out_hashes")?.copy_from_slice(&hashes);
         }

@@ -90,6 +90,7 @@ unsafe fn decide(
             args::options(selection, "selection")?,
         )
     };
+    Candidate::check_count(count)?;
     let convert = |kvloft_candidate { worker_id: id, rank, requests, prefill_tokens, decode_blocks }| {
         Candidate { worker: Worker { id, rank }, prefill_tokens, decode_blocks, requests }
     };

@@ -76,11 +76,10 @@ pub struct kvloft_key {
 }
 
 const _: () = assert!(KVLOFT_NO_PAGE == crate::cache::NO_PAGE);
-const MAX_SCOPE_PARTS: usize = 1 << 16;
 
 /// Safety: the header's pointer rules.
 unsafe fn media(media: *const kvloft_media, count: usize) -> Result<Vec<Media>> {
-    ensure!(count <= MAX_SCOPE_PARTS, Limit, "there are more than {MAX_SCOPE_PARTS} media");
+    Scope::check_parts(count, "media")?;
     // SAFETY: by this function's contract.
     let media = unsafe { array(media, count, "media") }?.iter();
     Ok(media
@@ -104,7 +103,7 @@ pub unsafe extern "C" fn kvloft_sequence_new(
         let out = new_handle(out_sequence, "out_sequence")?;
         let (cache, given) = (handle::shared(cache)?, options(scope, "scope")?);
         ensure!(given.flags == 0, Unsupported, "the scope sets a flag that this version lacks");
-        ensure!(given.n_adapters <= MAX_SCOPE_PARTS, Limit, "there are more than {MAX_SCOPE_PARTS} adapters");
+        Scope::check_parts(given.n_adapters, "adapters")?;
         let adapters = array(given.adapters, given.n_adapters, "adapters")?.iter();
         let scope = Scope {
             salt: array(given.salt.cast(), given.salt_size, "salt")?,

@@ -28,6 +28,7 @@ use crate::{
 };
 
 const DEFAULT_MAX_BYTES: usize = 4 << 30;
+const MAX_WORKERS: usize = 65_536;
 
 #[derive(Clone)]
 pub struct Options {
@@ -166,10 +167,8 @@ impl Index {
 
     /// Forgets all about one rank of a worker, or about all its ranks.
     pub fn remove_worker(&self, id: u64, rank: Option<u32>) -> Result<()> {
-        self.write(|writer| {
-            let workers = rank.map_or_else(|| writer.workers(), |rank| vec![Worker { id, rank }]);
-            workers.into_iter().filter(|worker| worker.id == id).for_each(|worker| writer.leave(worker));
-        })
+        let [first, last] = [0, u32::MAX].map(|end| Worker { id, rank: rank.unwrap_or(end) });
+        self.write(|writer| writer.leave_all(first..=last))
     }
 
     /// Takes one msgpack batch from vLLM or SGLang. A rank in the batch replaces the worker's.
@@ -243,7 +242,7 @@ impl Drop for Index {
     /// The filter may outlive the index, and must not keep its blocks.
     fn drop(&mut self) {
         if self.feeds_filter {
-            let _ = self.write(|writer| writer.workers().into_iter().for_each(|worker| writer.leave(worker)));
+            let _ = self.write(|writer| writer.leave_all(..));
         }
     }
 }

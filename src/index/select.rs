@@ -1,6 +1,6 @@
 //! Picks a worker from what each holds and how busy it is, by the cost function of Dynamo's router.
 
-use super::{Overlap, random::SplitMix};
+use super::{MAX_WORKERS, Overlap, random::SplitMix};
 use crate::{Result, error::ensure, event::Worker};
 
 /// A worker that could take the request, and its load as the caller sees it.
@@ -12,6 +12,14 @@ pub struct Candidate {
     /// Blocks that its running requests occupy.
     pub decode_blocks: u64,
     pub requests: u32,
+}
+
+impl Candidate {
+    pub(crate) fn check_count(count: usize) -> Result<()> {
+        ensure!(count > 0, Invalid, "there is no candidate to choose from");
+        ensure!(count <= MAX_WORKERS, Limit, "there are {count} candidates; the limit is {MAX_WORKERS}");
+        Ok(())
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -92,7 +100,7 @@ impl Selection {
     ) -> Result<Choice> {
         self.check()?;
         crate::key::routing::check_block_tokens(block_tokens)?;
-        ensure!(!candidates.is_empty(), Invalid, "there is no candidate to choose from");
+        Candidate::check_count(candidates.len())?;
         ensure!(overlaps.is_sorted_by_key(Overlap::worker), Invalid, "the overlaps are not in worker order");
         let in_blocks = |tokens: f64| tokens / block_tokens as f64;
         let request_blocks = prompt_tokens.div_ceil(block_tokens).max(1) as f64;

@@ -42,6 +42,7 @@ impl Chain {
     pub fn append(&mut self, tokens: &[u32], media: &[Media]) -> Result<()> {
         let (start, end) = (self.tokens.len() as u64, (self.tokens.len() + tokens.len()) as u64);
         ensure!(end <= MAX_TOKENS as u64, Limit, "the sequence has {end} tokens; the limit is {MAX_TOKENS}");
+        Scope::check_parts(self.media.len() + media.len(), "media")?;
         for &Media { position, n_tokens, .. } in media {
             ensure!(
                 n_tokens > 0 && position >= start && position.saturating_add(n_tokens) <= end,

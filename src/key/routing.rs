@@ -15,7 +15,7 @@ const SEED: u64 = 1337;
 const XXH3_SHORT_BYTES: usize = 240;
 /// How many blocks are hashed ahead of a match.
 const WINDOW_BLOCKS: usize = 8;
-pub(crate) const MAX_BLOCK_TOKENS: usize = 1 << 20;
+const MAX_BLOCK_TOKENS: usize = 1 << 20;
 
 pub(crate) fn check_block_tokens(block_tokens: usize) -> Result<()> {
     ensure!(block_tokens > 0, Invalid, "block_tokens is 0");
@@ -107,6 +107,16 @@ impl<'a> Tokens<'a> {
 pub enum Prompt<'a> {
     Tokens(Tokens<'a>),
     Hashes(&'a [u64]),
+}
+
+impl Prompt<'_> {
+    /// Counts its whole blocks without hashing them.
+    pub fn blocks(self, block_tokens: usize) -> Result<usize> {
+        match self {
+            Self::Tokens(tokens) => BlockHasher::new(tokens, block_tokens).map(|hasher| hasher.blocks()),
+            Self::Hashes(hashes) => Ok(hashes.len()),
+        }
+    }
 }
 
 pub(crate) struct BlockHasher<'a> {

@@ -8,6 +8,7 @@ use crate::{Result, error::ensure};
 
 const MAX_SALT_BYTES: usize = 1 << 16;
 const MAX_NAME_BYTES: usize = 1 << 12;
+const MAX_PARTS: usize = 1 << 16;
 
 /// Anything that changes the weights for a request, such as a LoRA adapter or a control vector.
 #[derive(Clone, Copy, Debug)]
@@ -66,6 +67,12 @@ impl From<&Digest> for Key {
 }
 
 impl Scope<'_> {
+    /// `what` is adapters or media.
+    pub(crate) fn check_parts(count: usize, what: &str) -> Result<()> {
+        ensure!(count <= MAX_PARTS, Limit, "there are more than {MAX_PARTS} {what}");
+        Ok(())
+    }
+
     /// What the first block's digest is chained to.
     pub(super) fn digest(&self, identity: &Digest) -> Result<Digest> {
         let name = self.adapter_name.len();

@@ -20,6 +20,8 @@ use crate::{
 
 /// How often operations that wait for a thread are checked for a passed deadline or a cancel.
 const SWEEP_EVERY: Duration = Duration::from_millis(2);
+/// A longer queue is checked less often, so that checking takes a fixed share of a core.
+const OPERATIONS_PER_SWEEP: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lane {
@@ -181,8 +183,9 @@ struct Shared {
 impl Shared {
     /// Ends the operations that must stop before any thread is free for them.
     fn sweep(&self) {
+        let mut pause = SWEEP_EVERY;
         loop {
-            std::thread::sleep(SWEEP_EVERY);
+            std::thread::sleep(pause);
             let mut state = self.state.lock();
             state.is_sweeping = state.is_backed_up();
             if !state.is_sweeping {
@@ -190,6 +193,7 @@ impl Shared {
             }
             let all: Vec<_> = state.lanes.iter().flat_map(|lane| lane.operations.values().cloned()).collect();
             drop(state);
+            pause = SWEEP_EVERY * all.len().div_ceil(OPERATIONS_PER_SWEEP) as u32;
             all.iter()
                 .filter(|operation| operation.control.check().is_err())
                 .for_each(|operation| operation.run());
@@ -261,15 +265,16 @@ impl Queue {
         let end = state.next_ticket;
         let is_late = |operation: &Operation| until == Until::Retired || !operation.status.lock().is_done;
         loop {
-            let count =
-                state.lanes[lane as usize].operations.range(..end).filter(|(_, it)| is_late(it)).count();
-            if count == 0 {
+            // Every operation that ends wakes this, so they are counted only for the error.
+            let mut late = state.lanes[lane as usize].operations.range(..end).filter(|(_, it)| is_late(it));
+            if late.next().is_none() {
                 return Ok(());
             }
-            let late = format_args!("{count} operations have not retired, and still use their memory");
-            self.shared
-                .changed
-                .wait_for(&mut state, control.next_wait().map_err(|error| error.within(late))?);
+            let wait = control.next_wait().map_err(|error| {
+                let count = 1 + late.count();
+                error.within(format_args!("{count} operations have not retired, and still use their memory"))
+            })?;
+            self.shared.changed.wait_for(&mut state, wait);
         }
     }
 

@@ -3,7 +3,14 @@
 //! A backlog holds names, and the bytes are read from the tier that has them when their turn comes. What
 //! has been evicted or purged by then is dropped.
 
-use std::{collections::VecDeque, ops::Range, sync::Arc};
+use std::{
+    collections::VecDeque,
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{Ordering::SeqCst, fence},
+    },
+};
 
 use super::{
     Item, Label, Outcome,
@@ -166,6 +173,18 @@ impl Stack {
             &mut copies.iter_mut().collect::<Refs<'_, '_>>(),
             control,
         ));
+        // Another handle may have purged the source meanwhile, and this tier before it.
+        let control = &Control::new(self.timeout);
+        let mut sources: Vec<_> = copies.iter().map(|copy| Item::new(copy.name)).collect();
+        fence(SeqCst);
+        note(self.fall_through_some(&mut sources, is_source, |_, other, items| {
+            other.run(items, |tier, items| tier.contains(items, control))
+        }));
+        for (copy, _) in
+            copies.iter_mut().zip(sources).filter(|(_, source)| source.outcome == Outcome::Missing)
+        {
+            note(level.run(&mut [copy], |tier, items| tier.remove(items[0].name, control)));
+        }
         there_before + count_done(&copies)
     }
 }

@@ -144,11 +144,7 @@ impl Stack {
     ) -> (Vec<Option<Held>>, Result<()>) {
         // The items move between lists on the way, and their addresses say which is which.
         let mut held: FxHashMap<*const Item<'_>, Held> = FxHashMap::default();
-        let result = self.fall_through(items, |index, level, items| {
-            if !is_source(index, level) {
-                items.iter_mut().for_each(|item| item.outcome = Outcome::Missing);
-                return Ok(());
-            }
+        let result = self.fall_through_some(items, is_source, |index, level, items| {
             let mut keep =
                 |item: &Item<'_>, object| drop(held.insert(std::ptr::from_ref(item).cast(), object));
             match &level.local {

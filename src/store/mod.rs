@@ -10,6 +10,7 @@ mod local;
 mod mooncake;
 mod object;
 mod observe;
+mod purge;
 mod report;
 mod stack;
 mod tier;
@@ -17,11 +18,7 @@ pub mod url;
 #[cfg(feature = "valkey")]
 mod valkey;
 
-use std::{
-    os::fd::RawFd,
-    sync::{Arc, Weak},
-    time::Duration,
-};
+use std::{os::fd::RawFd, sync::Arc, time::Duration};
 
 pub use digest::{digest_file, digest_loaded_binary};
 pub use hold::Borrow;
@@ -31,6 +28,7 @@ pub use level::Medium;
 pub use local::{Eviction, Listing, Stats, Verification};
 pub(crate) use object::Pinned;
 pub use object::Reservation;
+pub(crate) use purge::Purgeable;
 pub use report::TierStats;
 pub use url::MAX_TIERS;
 
@@ -38,10 +36,9 @@ use self::{observe::StoreObserver, stack::Stack};
 use crate::{
     Error, ErrorKind, Result,
     error::ensure,
-    key::{Name, Selector},
+    key::Name,
     memory::{Copier, Region, Regions},
     op::{Control, Lane, Limits, Operation, Queue, Until},
-    sys::sync::Mutex,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -97,22 +94,11 @@ impl Default for StoreOptions {
     }
 }
 
-type Matcher = dyn Fn(&[u8]) -> bool + Send + Sync;
-
-/// State outside the store that a purge must reach too.
-pub(crate) trait Purgeable: Send + Sync {
-    /// After this, nothing that it took may start on its way to the store.
-    fn purge(&self, selector: &Selector<'_>, control: &Control) -> Result<u64>;
-}
-
 struct Shared {
     queue: Queue,
     stack: Arc<Stack>,
     regions: Regions,
-    claims: Mutex<Vec<Weak<object::Claim>>>,
-    purgeables: Mutex<Vec<Weak<dyn Purgeable>>>,
-    /// What the purges in progress take.
-    purging: Mutex<Vec<Weak<Matcher>>>,
+    purges: purge::Purges,
     /// How long the last reference waits for writes behind, and for the tiers to close.
     patience: Duration,
     observer: StoreObserver,
@@ -147,9 +133,7 @@ impl Store {
             queue: Queue::new(options.limits),
             stack: Stack::connect(&url::parse(url.as_ref())?, &options)?,
             regions: Regions::default(),
-            claims: Mutex::default(),
-            purgeables: Mutex::default(),
-            purging: Mutex::default(),
+            purges: purge::Purges::default(),
             patience: options.timeout,
             observer: StoreObserver::new(),
         })))
@@ -194,7 +178,7 @@ impl Store {
         batch.check(items)?;
         items.iter_mut().for_each(|item| item.checksum = None);
         let result = match batch {
-            Batch::Exists => self.0.stack.look_up(items, |tier, items| tier.exists(items, control)),
+            Batch::Exists => self.0.stack.exists(items, control),
             Batch::Get => self.0.stack.get(items, control),
             Batch::Put => self.0.stack.put(items, control),
         };
@@ -259,35 +243,6 @@ impl Store {
     pub fn flush(&self, control: &Control) -> Result<()> {
         self.0.queue.wait_for(Lane::Write, Until::Done, control)?;
         self.0.flush_behind(control)
-    }
-
-    pub(crate) fn purge_too(&self, other: Weak<dyn Purgeable>) {
-        let mut purgeables = self.0.purgeables.lock();
-        purgeables.retain(|known| known.strong_count() > 0);
-        purgeables.push(other);
-    }
-
-    /// An offload of such a name could put back what was read just before the purge came to it.
-    pub(crate) fn is_being_purged(&self, name: Name<'_>) -> bool {
-        self.0.purging.lock().iter().filter_map(Weak::upgrade).any(|matches| matches(name.as_bytes()))
-    }
-
-    /// Removes objects for good, pinned or not, and says how many. It also takes the resident pages of the
-    /// caches that were opened on this connection.
-    pub fn purge(&self, selector: &Selector<'_>, control: &Control) -> Result<u64> {
-        let matcher: Arc<Matcher> = Arc::new(selector.matcher());
-        let mut purging = self.0.purging.lock();
-        purging.retain(|known| known.strong_count() > 0);
-        purging.push(Arc::downgrade(&matcher));
-        drop(purging);
-        let others: Vec<_> = self.0.purgeables.lock().iter().filter_map(Weak::upgrade).collect();
-        let purge_others = || others.iter().try_for_each(|other| other.purge(selector, control).map(drop));
-        purge_others()?;
-        self.0.queue.wait_for(Lane::Write, Until::Done, control)?;
-        self.purge_claims(selector);
-        let count = self.0.stack.purge(selector, control)?;
-        // They may have fetched from the store while it was being purged.
-        purge_others().map(|()| count)
     }
 
     /// Removes an object and the rest of its group, unless one of them is pinned.

@@ -5,7 +5,7 @@ use std::sync::{
     atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use super::{Batch, Borrow, Item, Label, Outcome, Store, hold::Held, local, stack::Epoch};
+use super::{Batch, Borrow, Item, Label, Outcome, Purgeable, Store, hold::Held, local, stack::Epoch};
 use crate::{Result, key::Selector, memory::Source, op::Control, sys::map::Buffer};
 
 /// An object whose bytes stay within reach until this is dropped.
@@ -87,9 +87,16 @@ impl Pinned {
 }
 
 /// A reservation in private memory, as a purge sees it.
-pub(super) struct Claim {
+struct Claim {
     label: Label,
     is_purged: AtomicBool,
+}
+
+impl Purgeable for Claim {
+    fn purge(&self, selector: &Selector<'_>, _: &Control) -> Result<u64> {
+        self.is_purged.fetch_or(selector.matcher()(self.label.name.as_name().as_bytes()), Relaxed);
+        Ok(0)
+    }
 }
 
 enum Room {
@@ -205,17 +212,8 @@ impl Store {
         }
         result?;
         if let Some(Room::Private(_)) = room {
-            let mut claims = self.0.claims.lock();
-            claims.retain(|claim| claim.strong_count() > 0);
-            claims.push(Arc::downgrade(&claim));
+            self.purge_too(Arc::<Claim>::downgrade(&claim));
         }
         Ok(room.map(|room| Reservation { store: self.clone(), claim, room }))
-    }
-
-    pub(super) fn purge_claims(&self, selector: &Selector<'_>) {
-        let matches = selector.matcher();
-        for claim in self.0.claims.lock().iter().filter_map(std::sync::Weak::upgrade) {
-            claim.is_purged.fetch_or(matches(claim.label.name.as_name().as_bytes()), Relaxed);
-        }
     }
 }

@@ -3,27 +3,15 @@
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering::SeqCst},
+        atomic::{AtomicU64, Ordering::SeqCst, fence},
     },
     time::Duration,
 };
 
 use smallvec::SmallVec;
 
-use super::{
-    Eviction, Item, Outcome, StoreOptions,
-    level::Level,
-    tier::{Items, Tier},
-    url::TierUrl,
-};
-use crate::{
-    Result,
-    error::ensure,
-    key::{Name, Selector},
-    memory::Copier,
-    op::Control,
-    records::record::Removal,
-};
+use super::{Eviction, Item, Outcome, StoreOptions, level::Level, tier::Items, url::TierUrl};
+use crate::{Result, error::ensure, key::Name, memory::Copier, op::Control, records::record::Removal};
 
 /// How long a read waits for a directory's lock to leave a copy there, beside the time to copy.
 const PATIENCE: Duration = Duration::from_millis(20);
@@ -43,8 +31,8 @@ pub struct Stack {
     removals: AtomicU64,
 }
 
-/// A moment before a read.
-#[derive(Clone, Copy)]
+/// A moment before a read. It changes with this handle's removals, and any handle's purge of a directory.
+#[derive(Clone, Copy, PartialEq)]
 pub struct Epoch(u64);
 
 impl Outcome {
@@ -84,7 +72,8 @@ impl Stack {
     }
 
     pub fn epoch(&self) -> Epoch {
-        Epoch(self.removals.load(SeqCst))
+        let purges = self.levels.iter().flat_map(|level| &level.local).map(|local| local.purges());
+        Epoch(purges.fold(self.removals.load(SeqCst), u64::wrapping_add))
     }
 
     /// Offers the items to each level in turn, until each is settled. It is an error only if some item is
@@ -110,13 +99,26 @@ impl Stack {
         if open.iter().any(|item| item.outcome == Outcome::Failed) { result } else { Ok(()) }
     }
 
-    /// `ask` is `Tier::exists` or `Tier::contains`.
-    pub fn look_up(
+    pub fn exists(&self, items: &mut [Item<'_>], control: &Control) -> Result<()> {
+        self.fall_through(items, |_, level, items| {
+            level.run(items, |tier, items| tier.exists(items, control))
+        })
+    }
+
+    /// As `fall_through`, over the levels that pass `is_source` alone.
+    pub fn fall_through_some<'a>(
         &self,
-        items: &mut [Item<'_>],
-        ask: impl Fn(&dyn Tier, &mut Items<'_, '_>) -> Result<()>,
+        items: &mut [Item<'a>],
+        is_source: impl Fn(usize, &Arc<Level>) -> bool,
+        mut visit: impl FnMut(usize, &Arc<Level>, &mut Items<'_, 'a>) -> Result<()>,
     ) -> Result<()> {
-        self.fall_through(items, |_, level, items| level.run(items, &ask))
+        self.fall_through(items, |index, level, items| {
+            if is_source(index, level) {
+                return visit(index, level, items);
+            }
+            items.iter_mut().for_each(|item| item.outcome = Outcome::Missing);
+            Ok(())
+        })
     }
 
     pub fn get(self: &Arc<Self>, items: &mut [Item<'_>], control: &Control) -> Result<()> {
@@ -154,11 +156,16 @@ impl Stack {
             && !hits.is_empty()
             && first.local.as_ref().is_some_and(|local| local.can_write(&control.step(PATIENCE)))
             && let Some(_copying) = first.copying.try_read()
-            && self.epoch().0 == epoch.0
+            && self.epoch() == epoch
         {
             let bytes: u64 = hits.iter().map(|item| item.size).sum();
             let control = control.step(patience(bytes));
             let _ = first.copy_from(&self.levels[source], hits, &control);
+            // Another handle's purge sees the copies, or this sees that it has begun.
+            fence(SeqCst);
+            if self.epoch() != epoch {
+                hits.iter().for_each(|item| _ = first.tier.remove(item.name, &control));
+            }
             hits.iter_mut().for_each(|item| item.outcome = Outcome::Done);
         }
         let rest = usize::from(first.local.is_some()).min(source)..source;
@@ -186,7 +193,7 @@ impl Stack {
     }
 
     /// Runs `remove` while nothing is copied between tiers, and keeps what was read before from being promoted.
-    fn without_copies<T>(&self, control: &Control, remove: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub fn without_copies<T>(&self, control: &Control, remove: impl FnOnce() -> Result<T>) -> Result<T> {
         let stop = |level: &'_ Arc<Level>| {
             control.retry(|wait| level.copying.try_write_arc_for(wait)).map_err(|error| level.named(error))
         };
@@ -194,19 +201,6 @@ impl Stack {
         let result = remove();
         self.removals.fetch_add(1, SeqCst);
         result
-    }
-
-    /// Slowest first, or a read could bring an object back up. Gives the most that any one tier held.
-    pub fn purge(&self, selector: &Selector<'_>, control: &Control) -> Result<u64> {
-        let slowest_first = || self.levels.iter().rev();
-        slowest_first().try_for_each(|level| level.check_reachable(&control.step(self.timeout)))?;
-        let purge = |level: &Arc<Level>| {
-            let count = level.tier.purge(selector, control).inspect_err(|error| level.observer.failed(error));
-            count.inspect(|&count| level.observer.purged(count)).map_err(|error| level.named(error))
-        };
-        self.without_copies(control, || {
-            slowest_first().try_fold(0, |most, level| Ok(purge(level)?.max(most)))
-        })
     }
 
     /// Removes an object from every tier that can be reached, whoever is using it.

@@ -41,8 +41,9 @@ pub(in crate::index) fn dump(writer: &Writer<'_>) -> Result<Vec<u8>> {
     }
 
     out.put_count(state.numbers.len());
-    for &member in state.numbers.values() {
-        let member = &state.members[member];
+    // In order, so that a load adds each worker at the end of its runs' holders.
+    for worker in &state.workers {
+        let member = &state.members[state.numbers[worker]];
         out.put(member.worker.id);
         out.put(member.worker.rank);
         out.put(member.stream.next_sequence);

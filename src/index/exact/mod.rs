@@ -5,6 +5,7 @@ mod dump;
 mod holding;
 mod id_table;
 mod ledger;
+mod settle;
 mod shape;
 mod slab;
 mod tree;

@@ -1,5 +1,6 @@
-//! Inserts and removals. Each changes a worker's ledger beside the readers, and then settles: one short
-//! edit shows the result to queries.
+//! Inserts and removals. Each changes a worker's ledger beside the readers, and then settles.
+
+use std::{collections::BTreeSet, ops::RangeBounds};
 
 use rustc_hash::FxHashMap;
 
@@ -12,20 +13,16 @@ use super::{
 use crate::{
     Result,
     error::ensure,
-    event::{Fault, Rejection, Tier, Worker},
-    index::{Counters, Options, Overlap, Stats, filter::Feed, lock::Editor, stream::Stream},
+    event::{Fault, Rejection, Tier, Worker, check_stored_blocks},
+    index::{Counters, MAX_WORKERS, Options, Stats, filter::Feed, lock::Editor, stream::Stream},
     key::routing::{BlockHasher, Prompt, SeedTerm, Tokens},
 };
 
-const MAX_WORKERS: usize = 65_536;
-const MAX_EVENT_BLOCKS: usize = 1 << 20;
 const MAX_IDS_FOR_A_BLOCK: usize = 1024;
 /// A hash, a chain hash and an id, with their slack.
 const MOST_BYTES_PER_BLOCK: usize = 28;
 /// An insert at the end of a run may have to cover the run from its start.
 const MOST_BYTES_PER_INSERT: usize = RUN_BLOCKS * 12;
-/// Lists that a large event has grown past this are not kept.
-const SCRATCH_ITEMS: usize = 256;
 
 #[derive(Default)]
 pub(super) struct Member {
@@ -39,12 +36,14 @@ pub(in crate::index) struct State {
     pub(super) shapes: Shapes,
     pub(super) members: Slab<Member>,
     pub(super) numbers: FxHashMap<Worker, u32>,
+    /// The same workers in order, which is that of a run's holders.
+    pub(in crate::index) workers: BTreeSet<Worker>,
     pub(super) changes: Vec<Change>,
     /// The runs that the next settling must look at.
     pub(super) touched: Vec<u32>,
     pub(super) edits: Vec<Edit>,
-    feed: Option<Feed>,
-    ledger_bytes: usize,
+    pub(super) feed: Option<Feed>,
+    pub(super) ledger_bytes: usize,
     max_bytes: usize,
     pub(super) block_tokens: usize,
     pub(super) count_copies: bool,
@@ -58,6 +57,7 @@ impl State {
             shapes: Shapes::new(options.filter.is_some()),
             members: Slab::default(),
             numbers: FxHashMap::default(),
+            workers: BTreeSet::new(),
             changes: Vec::new(),
             touched: Vec::new(),
             edits: Vec::new(),
@@ -90,6 +90,7 @@ impl Writer<'_> {
         let ledgers = Tier::ALL.map(|_| Ledger::new(self.state.seed));
         let member = self.state.members.insert(Member { worker, ledgers, stream: Stream::default() });
         self.state.numbers.insert(worker, member);
+        self.state.workers.insert(worker);
         Ok(member)
     }
 
@@ -104,7 +105,8 @@ impl Writer<'_> {
 
     fn bytes(&self) -> usize {
         let state = &*self.state;
-        let members = state.members.bytes() + map_bytes(&state.numbers) + state.ledger_bytes;
+        let workers = map_bytes(&state.numbers) + state.workers.len() * 2 * size_of::<Worker>();
+        let members = state.members.bytes() + workers + state.ledger_bytes;
         members + state.shapes.bytes(&self.tree) + state.feed.as_ref().map_or(0, Feed::bytes)
     }
 
@@ -153,12 +155,7 @@ impl Writer<'_> {
         ids: &[u64],
         blocks: Prompt<'_>,
     ) -> std::result::Result<(), Rejection> {
-        if ids.len() > MAX_EVENT_BLOCKS {
-            let count = ids.len();
-            return Err(
-                Fault::Limit.because(format_args!("it has {count} blocks; the limit is {MAX_EVENT_BLOCKS}"))
-            );
-        }
+        check_stored_blocks(ids.len())?;
         self.state.members[member].ledgers[tier as usize].prefetch(ids);
         let place = self.place_after(member, tier, parent, ids)?;
         let mut salt = self.state.shapes.runs[place.run].salt;
@@ -304,86 +301,17 @@ impl Writer<'_> {
 
     pub(in crate::index) fn leave(&mut self, worker: Worker) {
         if let Some(member) = self.state.numbers.remove(&worker) {
+            self.state.workers.remove(&worker);
             self.clear(member, &Tier::ALL);
             let gone = self.state.members.remove(member);
             self.state.ledger_bytes -= gone.ledgers.iter().map(Ledger::bytes).sum::<usize>();
         }
     }
 
-    pub(in crate::index) fn workers(&self) -> Vec<Worker> {
-        self.state.numbers.keys().copied().collect()
-    }
-
-    /// Shows the changes to one ledger to the filter and to queries, and frees what nothing needs any more.
-    #[inline]
-    pub(super) fn settle(&mut self, member: u32, tier: Tier) {
-        self.record(member, tier);
-        self.prune();
-        self.publish();
-    }
-
-    /// Trims the holdings in the touched runs, and plans the worker's new reach in each.
-    #[inline]
-    pub(super) fn record(&mut self, member: u32, tier: Tier) {
-        let State { shapes, members, changes, touched, edits, feed, ledger_bytes, .. } = &mut *self.state;
-        if let Some(feed) = feed.as_mut().filter(|_| tier == Tier::Device) {
-            let keys = |change: &Change| (&shapes.runs[change.run].chain[change.blocks.clone()], change.held);
-            feed.apply(changes.iter().map(keys));
-        }
-        touched.extend(changes.drain(..).map(|change| change.run));
-        touched.dedup();
-        if touched.len() > 1 {
-            touched.sort_unstable();
-            touched.dedup();
-        }
-        let Member { worker, ledgers, .. } = &mut members[member];
-        *ledger_bytes -= ledgers[tier as usize].bytes();
-        for &run in touched.iter() {
-            let shape = &mut shapes.runs[run];
-            let mut own = shape.claims_of(member);
-            for at in own.clone().rev() {
-                let claim = &mut shape.claims[at];
-                if claim.tier == tier {
-                    claim.len = ledgers[tier as usize].trim(claim.holding) as u16;
-                    if claim.len == 0 {
-                        shape.claims.remove(at);
-                        own.end -= 1;
-                    }
-                }
-            }
-            edits.push(self.tree.plan_reach(run, Overlap::new(*worker, reach(&shape.claims[own], ledgers))));
-        }
-        ledgers[tier as usize].shrink();
-        *ledger_bytes += ledgers[tier as usize].bytes();
-    }
-
-    #[inline]
-    pub(super) fn prune(&mut self) {
-        let State { shapes, touched, edits, .. } = &mut *self.state;
-        for at in 0..touched.len() {
-            shapes.prune(&self.tree, touched[at], edits, touched);
-        }
-    }
-
-    /// This is the only part of a write that readers wait for.
-    #[inline]
-    fn apply_edits(&mut self) {
-        // In pieces, so that clearing a large worker never holds queries up for long.
-        for edits in self.state.edits.chunks_mut(SCRATCH_ITEMS) {
-            self.tree.edit(|tree| edits.iter_mut().for_each(|edit| tree.apply(edit)));
-        }
-        self.state.edits.clear();
-    }
-
-    /// Ends a write.
-    #[inline]
-    pub(super) fn publish(&mut self) {
-        self.apply_edits();
-        let State { shapes, changes, touched, edits, .. } = &mut *self.state;
-        touched.iter().for_each(|&run| shapes.recount(&self.tree, run));
-        touched.clear();
-        if changes.capacity().max(edits.capacity()) > SCRATCH_ITEMS {
-            (*changes, *touched, *edits) = Default::default();
+    /// The last goes first, so that no list of holders has to close a gap.
+    pub(in crate::index) fn leave_all(&mut self, workers: impl RangeBounds<Worker> + Clone) {
+        while let Some(&worker) = self.state.workers.range(workers.clone()).next_back() {
+            self.leave(worker);
         }
     }
 
@@ -408,34 +336,4 @@ impl Writer<'_> {
         }
         stats
     }
-}
-
-/// How many leading blocks of a run one worker's claims cover, with each tier and those above it.
-#[inline]
-fn reach(claims: &[Claim], ledgers: &[Ledger; 3]) -> [u32; 3] {
-    if let [only] = claims {
-        let holding = &ledgers[only.tier as usize].holdings()[only.holding];
-        let blocks = holding.end_of(true, 0, only.len.into()) as u32;
-        return Tier::ALL.map(|tier| if tier >= only.tier { blocks } else { 0 });
-    }
-    let (mut reach, mut blocks) = ([0; 3], 0);
-    for (at, claim) in claims.iter().enumerate() {
-        if claims.get(at + 1).is_some_and(|next| next.tier == claim.tier) {
-            continue;
-        }
-        let covered = |word| {
-            let bits = |claim: &Claim| ledgers[claim.tier as usize].holdings()[claim.holding].word(word);
-            claims[..=at].iter().fold(0, |all, claim| all | bits(claim)).trailing_ones() as usize
-        };
-        blocks -= blocks % 64;
-        loop {
-            let more = covered(blocks / 64);
-            blocks += more;
-            if more < 64 {
-                break;
-            }
-        }
-        reach[claim.tier as usize..].fill(blocks as u32);
-    }
-    reach
 }

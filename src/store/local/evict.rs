@@ -152,6 +152,8 @@ impl Writer<'_> {
             return Ok(self.release(&top)?.then_some(page));
         }
         let unit = self.unit(top)?;
+        // This member now stands for its group, or each of the others would read all of it again.
+        unit.iter().filter(|member| member.id != id).try_for_each(|member| self.dequeue(member.id))?;
         if self.has_children_outside(&unit)? {
             // It is queued again when a child goes.
             return Ok(None);

@@ -4,6 +4,7 @@
 
 #[allow(unsafe_code)]
 mod arena;
+mod batch;
 mod cell;
 mod entry;
 mod evict;
@@ -51,20 +52,14 @@ use self::{
     table::{Chore, Table},
     writer::{MAX_GROUP, Reserved, Writer},
 };
-use super::{
-    Item, Outcome,
-    observe::TierObserver,
-    tier::{Items, Tier},
-    url::LocalUrl,
-};
+use super::{Item, Outcome, observe::TierObserver, url::LocalUrl};
 use crate::{
     Error, ErrorKind, Result,
     error::error,
-    key::{Name, Selector},
+    key::Name,
     memory::Copier,
     op::Control,
     policy::{Policy, Ranker},
-    records::record::Removal,
     sys,
     sys::sync::Mutex,
 };
@@ -256,22 +251,6 @@ impl Local {
         }
     }
 
-    fn get_one(&self, item: &mut Item<'_>, control: &Control) -> Result<Outcome> {
-        let found = match self.look_up(item) {
-            Ok(found) if item.size == item.bytes.len() => found,
-            Ok(_) => return Ok(Outcome::WrongSize),
-            Err(outcome) => return Ok(outcome),
-        };
-        self.touch(&found);
-        let outcome = self.read_unpinned(&found, |place| self.arena.read(place, &mut item.bytes, control));
-        item.checksum = Some(found.record.checksum());
-        if !matches!(outcome, Ok(Outcome::Done)) {
-            // The pages may have held another tenant's bytes by then.
-            item.bytes.zero();
-        }
-        outcome
-    }
-
     /// Sets the item's outcome.
     pub fn pin(self: &Arc<Self>, item: &mut Item<'_>) -> Option<Arc<Pinned>> {
         let pinned = self.look_up(item).and_then(|found| {
@@ -293,6 +272,7 @@ impl Local {
     fn begin(
         self: &Arc<Self>,
         item: &Item<'_>,
+        most_pages: u32,
         control: &Control,
     ) -> Result<std::result::Result<Pinned, Outcome>> {
         let name = item.name.as_bytes();
@@ -305,7 +285,7 @@ impl Local {
         let hash = |name: Option<Name<'_>>| name.map_or(0, |name| self.table.hash(name.as_bytes()));
         let family = Family { parent: hash(item.parent), group: hash(item.group) };
         let mut record = Record::new(name, &item.metadata, item.priority, item.size, family);
-        let reserved = match pages_for(item.size) <= self.table.format.pages {
+        let reserved = match pages_for(item.size) <= most_pages {
             true => self.write(control, |writer| writer.reserve(&mut record, self.daily_writes))?,
             false => Reserved::NoRoom,
         };
@@ -324,19 +304,8 @@ impl Local {
         }
     }
 
-    fn put_one(self: &Arc<Self>, item: &mut Item<'_>, control: &Control) -> Result<Outcome> {
-        let pinned = match self.begin(item, control)? {
-            Ok(pinned) => pinned,
-            Err(outcome) => return Ok(outcome),
-        };
-        let checksum = self.arena.write(&item.bytes, pinned.place(), control)?;
-        item.check_unchanged(checksum)?;
-        // A purge that overtook the put counts as having come just after it.
-        pinned.commit(checksum, control).map(|_| Outcome::Done)
-    }
-
     pub fn reserve(self: &Arc<Self>, item: &mut Item<'_>, control: &Control) -> Result<Option<Reservation>> {
-        let (reservation, outcome) = match self.begin(item, control)? {
+        let (reservation, outcome) = match self.begin(item, self.table.format.pages, control)? {
             Ok(pinned) => (Some(Reservation::new(pinned)?), Outcome::Done),
             Err(outcome) => (None, outcome),
         };
@@ -346,56 +315,6 @@ impl Local {
 
     pub fn evict(&self, name: Name<'_>, control: &Control) -> Result<Eviction> {
         self.write(control, |writer| writer.evict(name.as_bytes()))
-    }
-}
-
-/// One item's failure does not stop the others, but the deadline does.
-fn each_item(
-    items: &mut Items<'_, '_>,
-    control: &Control,
-    work: impl Fn(&mut Item<'_>) -> Result<Outcome>,
-) -> Result<()> {
-    let mut result = Ok(());
-    for (index, item) in items.iter_mut().enumerate() {
-        match control.check_at(index).and_then(|()| work(item)) {
-            Ok(outcome) => item.outcome = outcome,
-            Err(error) => {
-                result = result.and(Err(error.within(format_args!("\"{}\"", item.name))));
-                if control.check().is_err() {
-                    break;
-                }
-            }
-        }
-    }
-    result
-}
-
-impl Tier for Arc<Local> {
-    fn exists(&self, items: &mut Items<'_, '_>, control: &Control) -> Result<()> {
-        each_item(items, control, |item| {
-            Ok(self.look_up(item).map_or_else(|outcome| outcome, |_| Outcome::Done))
-        })
-    }
-
-    fn get(&self, items: &mut Items<'_, '_>, control: &Control) -> Result<()> {
-        each_item(items, control, |item| self.get_one(item, control))
-    }
-
-    fn put(&self, items: &mut Items<'_, '_>, control: &Control) -> Result<()> {
-        each_item(items, control, |item| self.put_one(item, control))
-    }
-
-    fn purge(&self, selector: &Selector<'_>, control: &Control) -> Result<u64> {
-        self.kill_matching(selector, control)
-    }
-
-    fn remove(&self, name: Name<'_>, _: &Control) -> Result<()> {
-        if let Ok(found) = self.look_up(&mut Item::new(name)) {
-            self.table.entries()[found.id as usize].kill(found.state);
-            self.collect(found.id);
-            self.observer.evicted(name.as_bytes(), found.record.size(), Removal::Rejected);
-        }
-        Ok(())
     }
 }
 

@@ -1,7 +1,13 @@
 //! Calls that look at every entry: list, stats, verify and purge.
 
 use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{
+            Ordering::{Relaxed, SeqCst},
+            fence,
+        },
+    },
     time::Duration,
 };
 
@@ -139,9 +145,15 @@ impl Local {
         Ok(report)
     }
 
+    pub fn purges(&self) -> u64 {
+        self.table.header().purges.load(SeqCst)
+    }
+
     /// Needs no lock, so a frozen writer cannot keep a tenant's state alive.
     pub(super) fn kill_matching(&self, selector: &Selector<'_>, control: &Control) -> Result<u64> {
         let (matches, mut count) = (selector.matcher(), 0);
+        self.table.header().purges.fetch_add(1, SeqCst);
+        fence(SeqCst);
         let scan = self.table.used_entries().try_for_each(|(id, entry)| {
             // Reservations die too, or their commits would bring purged state back.
             let state = entry.state();

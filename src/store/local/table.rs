@@ -50,7 +50,9 @@ pub struct Header {
     pub open_slots: SlotSet,
     pub wear: Wear,
     /// Hashes of names that lately found no room.
-    pub refused: [AtomicU64; 436],
+    pub refused: [AtomicU64; 435],
+    /// Rises as each purge begins.
+    pub purges: AtomicU64,
 }
 
 pub struct Table {
