@@ -120,6 +120,8 @@ inline void marks(const Trial &trial) {
     const std::string path = trial.directory + "/records";
     size_t count = 0;
     records::start(path);
+    // Marks alone leave no session.
+    trial.store(1).put(Objects(1).items);
     trial.measure([&] {
         for (size_t at = 0; at < trial.n; at++) records::mark("mark");
         records::stop(patience);

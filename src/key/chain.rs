@@ -21,6 +21,8 @@ pub struct Chain {
     tokens: Vec<u32>,
     /// In order.
     media: Vec<Media>,
+    /// No medium has more tokens.
+    longest_medium: u64,
     digests: Mutex<Vec<Digest>>,
 }
 
@@ -34,7 +36,14 @@ impl Clone for Chain {
 impl Chain {
     pub fn new(identity: &Digest, tokens: &[u32], scope: &Scope<'_>, block_tokens: usize) -> Result<Self> {
         let (digest, digests) = (scope.digest(identity)?, Mutex::default());
-        let mut chain = Self { scope: digest, block_tokens, tokens: Vec::new(), media: Vec::new(), digests };
+        let mut chain = Self {
+            scope: digest,
+            block_tokens,
+            tokens: Vec::new(),
+            media: Vec::new(),
+            longest_medium: 0,
+            digests,
+        };
         chain.append(tokens, &scope.media).map(|()| chain)
     }
 
@@ -54,6 +63,7 @@ impl Chain {
         room.map_err(|cause| Error::io(format_args!("hold {end} tokens"), cause))?;
         let known = self.media.len();
         self.media.extend(media);
+        self.longest_medium = media.iter().map(|item| item.n_tokens).fold(self.longest_medium, u64::max);
         self.media[known..].sort_unstable();
         self.tokens.extend(tokens);
         Ok(())
@@ -81,8 +91,11 @@ impl Chain {
         &self.tokens
     }
 
-    pub fn media(&self) -> &[Media] {
-        &self.media
+    /// All the media that touch these tokens, and some that end before them.
+    pub fn media_near(&self, tokens: Range<u64>) -> &[Media] {
+        let [first, end] = [tokens.start.saturating_sub(self.longest_medium), tokens.end]
+            .map(|at| self.media.partition_point(|item| item.position < at));
+        &self.media[first..end]
     }
 
     pub fn block_tokens(&self) -> usize {

@@ -278,6 +278,8 @@ void recordings() {
     REFUSED(records::start(path, records::Options().max_bytes(MIB - 1)), "the least is 1 MiB");
     REFUSED(records::start(path, records::Options().label(text + "t")), "label has more than 4096 bytes");
     records::start(path, records::Options().max_bytes(MIB).label(text));
+    // Marks alone leave no session.
+    publish(open(), "a", {0});
     records::mark(text, text);
     REFUSED(records::mark(text + "t"), "more than 4096 bytes");
     REFUSED(records::mark("name", text + "t"), "more than 4096 bytes");

@@ -39,7 +39,7 @@ impl Journal {
         let (chain, size) = (&content.chain, content.chain.block_tokens() as u64);
         let (first, end) = (blocks.start as u64, blocks.end as u64);
         let mut media = Vec::new();
-        for item in chain.media() {
+        for item in chain.media_near(first * size..end * size) {
             let hash = u64::from_be_bytes(std::array::from_fn(|at| item.digest[at]));
             let touched =
                 first.max(item.position / size)..end.min((item.position + item.n_tokens).div_ceil(size));

@@ -106,7 +106,7 @@ impl Tree {
         provenance: &Provenance,
         quota: usize,
     ) -> usize {
-        for (block, key) in digests.iter().map(Key::from).enumerate().skip(first) {
+        for (block, key) in (first..).zip(digests[first..].iter().map(Key::from)) {
             if self.find(key).is_none() {
                 break;
             }
