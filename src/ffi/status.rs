@@ -88,3 +88,18 @@ pub(super) fn boundary(body: impl FnOnce() -> Result<()>) -> kvloft_status {
         Err(error) => report(&error),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_becomes_an_error_with_its_message() {
+        // The other tests still need theirs printed.
+        let hook = std::panic::take_hook();
+        let status = boundary(|| panic!("planned"));
+        set_hook(hook);
+        assert_eq!(status, KVLOFT_ERROR_INTERNAL);
+        assert!(LAST_ERROR.with_borrow(|message| message.to_string_lossy().contains("planned")));
+    }
+}
