@@ -1,4 +1,5 @@
-// Faults that other caches have had in the field, where no other test meets them. docs/field-faults.md lists all.
+// Faults that other caches have had in the field, where no other test meets them. docs/field-faults.md lists
+// all.
 #include "../tests/faults/aftermath.h"
 #include "resident.h"
 

@@ -82,7 +82,8 @@ static void *read_all(void *stack) {
     return NULL;
 }
 
-// Odd rounds race a promotion, and even ones a write behind. Both tiers are in memory, where a purge is quick.
+// Odd rounds race a promotion, and even ones a write behind. Both tiers are in memory, where a purge is
+// quick.
 static void another_handle_s_copies_do_not_undo_a_purge(void) {
     char rest[8192];
     snprintf(rest, sizeof rest, "upper?size=4M;%s/lower?size=4M", memory);

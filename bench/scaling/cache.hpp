@@ -71,7 +71,8 @@ inline void saved_pages(const Trial &trial) {
     const auto pages = numbered<uint32_t>(trial.n);
     trial.measure([&] {
         pool.save(cache, sequence, pages).finish();
-        require(pool.load(cache, cache.acquire(sequence), pages).finish().n_good == trial.n, "a load fell short");
+        require(pool.load(cache, cache.acquire(sequence), pages).finish().n_good == trial.n,
+                "a load fell short");
     });
 }
 
@@ -83,7 +84,8 @@ inline void resident_blocks(const Trial &trial) {
         place(cache, sequence, 0, numbered<uint32_t>(trial.n));
         require_all(cache.acquire(cache.sequence(tokens)), trial.n);
         sequence.trim(0);
-        for (size_t at = 0; at < trial.n; at++) require(cache.evict_pages(1, 1).n_pages == 1, "none was evicted");
+        for (size_t at = 0; at < trial.n; at++)
+            require(cache.evict_pages(1, 1).n_pages == 1, "none was evicted");
     });
 }
 
@@ -101,8 +103,9 @@ inline void hybrid_blocks(const Trial &trial) {
             sequence.advance(KVLOFT_STEP_PREFILL, block * block_tokens, block_tokens, KVLOFT_STEP_CAPTURED);
             for (const uint32_t space : {0, 1, 2}) place(cache, sequence, block, {block}, space);
         }
-        require_all(cache.acquire(cache.sequence(tokens), {0, 0, 0, {}, {}, KVLOFT_ACCEPT_EXACT, block_tokens}),
-                    trial.n);
+        require_all(
+            cache.acquire(cache.sequence(tokens), {0, 0, 0, {}, {}, KVLOFT_ACCEPT_EXACT, block_tokens}),
+            trial.n);
         sequence.trim(0);
         require(cache.evict_pages(trial.n, trial.n).n_pages == trial.n, "an eviction fell short");
     });
@@ -131,7 +134,8 @@ inline void leases_and_forks(const Trial &trial) {
     trial.measure([&] {
         std::vector<Lease> leases;
         std::vector<Sequence> forks;
-        while (forks.size() < trial.n) forks.push_back(sequence.fork()), leases.push_back(cache.acquire(sequence));
+        while (forks.size() < trial.n)
+            forks.push_back(sequence.fork()), leases.push_back(cache.acquire(sequence));
         require_all(leases.back(), 64);
     });
 }

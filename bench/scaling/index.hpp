@@ -55,7 +55,8 @@ inline void candidates(const Trial &trial) {
     const auto hashes = numbered<uint64_t>(32);
     std::vector<Candidate> all;
     for (uint64_t worker = 0; worker < trial.n; worker++) all.push_back({worker, 0, 0, 0, 0});
-    trial.measure([&] { require(index.route(Prompt::of_hashes(hashes), all).candidate == 0, "a wrong choice"); });
+    trial.measure(
+        [&] { require(index.route(Prompt::of_hashes(hashes), all).candidate == 0, "a wrong choice"); });
 }
 
 inline void events(const Trial &trial) {

@@ -18,7 +18,8 @@ struct Objects {
 };
 
 struct Filled : Objects {
-    explicit Filled(const Trial &trial, size_t spare = 0) : Objects(trial.n), store(trial.store(trial.n + spare)) {
+    explicit Filled(const Trial &trial, size_t spare = 0)
+        : Objects(trial.n), store(trial.store(trial.n + spare)) {
         store.put(items);
     }
 
@@ -100,7 +101,8 @@ void puts_beside_borrows(const Trial &trial) {
 
 inline void stats_and_purge(const Trial &trial) {
     Filled all(trial);
-    trial.measure([&] { require(all.store.stats().objects == all.store.purge_prefix(""), "a purge fell short"); });
+    trial.measure(
+        [&] { require(all.store.stats().objects == all.store.purge_prefix(""), "a purge fell short"); });
 }
 
 inline void run_tool(const Trial &trial, const std::string &command) {
@@ -113,7 +115,8 @@ inline void run_tool(const Trial &trial, const std::string &command) {
 inline void planes(const Trial &trial) {
     const auto store = trial.store(1);
     const kvloft_tensor start{register_remote(store, KVLOFT_MEMORY_HOST, 0, 4096, 1ull << 40), 0};
-    trial.measure([&] { Pool(store, KVLOFT_ORDER_CONTIGUOUS, {&start, 1}, {1000, uint32_t(trial.n), 1, 4096}); });
+    trial.measure(
+        [&] { Pool(store, KVLOFT_ORDER_CONTIGUOUS, {&start, 1}, {1000, uint32_t(trial.n), 1, 4096}); });
 }
 
 inline void marks(const Trial &trial) {

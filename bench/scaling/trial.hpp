@@ -29,7 +29,9 @@ struct Trial {
                "&objects=" + std::to_string(objects);
     }
 
-    Store store(size_t objects) const { return Store::connect(url(objects), StoreOptions().timeout(patience)); }
+    Store store(size_t objects) const {
+        return Store::connect(url(objects), StoreOptions().timeout(patience));
+    }
 };
 
 template <class T>

@@ -11,7 +11,9 @@ void *__libc_malloc(size_t), *__libc_calloc(size_t, size_t), *__libc_realloc(voi
 void *__libc_memalign(size_t, size_t);
 
 void *malloc(size_t size) noexcept { return allocated += size, __libc_malloc(size); }
-void *calloc(size_t count, size_t size) noexcept { return allocated += count * size, __libc_calloc(count, size); }
+void *calloc(size_t count, size_t size) noexcept {
+    return allocated += count * size, __libc_calloc(count, size);
+}
 void *realloc(void *data, size_t size) noexcept { return allocated += size, __libc_realloc(data, size); }
 int posix_memalign(void **data, size_t alignment, size_t size) noexcept {
     allocated += size;
