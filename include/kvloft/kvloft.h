@@ -327,7 +327,7 @@
 
 #define KVLOFT_POLICY_LRU 1
 
-// Keep events until `kvloft_cache_take_events`. With 64 MiB of them waiting, a publish is
+// Keep events until `kvloft_cache_take_events`. With 32 MiB of them waiting, a publish is
 // `KVLOFT_ERROR_BUSY`.
 #define KVLOFT_RESIDENT_EVENTS 1
 

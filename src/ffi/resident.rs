@@ -38,7 +38,7 @@ pub const KVLOFT_OFFLOAD_WRITE_BACK: u32 = 2;
 pub const KVLOFT_POLICY_ADAPTIVE: u32 = 0;
 pub const KVLOFT_POLICY_LRU: u32 = 1;
 
-/// Keep events until `kvloft_cache_take_events`. With 64 MiB of them waiting, a publish is
+/// Keep events until `kvloft_cache_take_events`. With 32 MiB of them waiting, a publish is
 /// `KVLOFT_ERROR_BUSY`.
 pub const KVLOFT_RESIDENT_EVENTS: u32 = 1;
 

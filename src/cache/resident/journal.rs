@@ -11,8 +11,9 @@ use crate::{
     key::{Digest, Key, routing::BlockMedia},
 };
 
-/// Past this a publish is refused, since a dropped event would leave every index wrong.
-const MAX_BYTES: usize = 64 << 20;
+/// Past this a publish is refused, since a dropped event would leave every index wrong. Encoded, they must
+/// still fit in a batch that an index takes.
+const MAX_BYTES: usize = 32 << 20;
 
 pub struct Journal {
     changes: Vec<Change>,
