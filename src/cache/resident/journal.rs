@@ -11,8 +11,9 @@ use crate::{
     key::{Digest, Key, routing::BlockMedia},
 };
 
-/// Past this a publish is refused, since a dropped event would leave every index wrong.
-const MAX_BYTES: usize = 64 << 20;
+/// Past this a publish is refused, since a dropped event would leave every index wrong. Encoded, they must
+/// still fit in a batch that an index takes.
+const MAX_BYTES: usize = 32 << 20;
 
 pub struct Journal {
     changes: Vec<Change>,
@@ -39,7 +40,7 @@ impl Journal {
         let (chain, size) = (&content.chain, content.chain.block_tokens() as u64);
         let (first, end) = (blocks.start as u64, blocks.end as u64);
         let mut media = Vec::new();
-        for item in chain.media() {
+        for item in chain.media_near(first * size..end * size) {
             let hash = u64::from_be_bytes(std::array::from_fn(|at| item.digest[at]));
             let touched =
                 first.max(item.position / size)..end.min((item.position + item.n_tokens).div_ceil(size));

@@ -168,7 +168,7 @@ impl Hollow {
             size: if self.ignores_sizes { 1 } else { object.bytes.max(1) },
             ..Item::new(Name::new(&name)?)
         };
-        match self.local.begin(&item, &self.control) {
+        match self.local.begin(&item, self.local.table.format.pages, &self.control) {
             // Its group is full, since less has been evicted.
             Err(error) if error.kind() == ErrorKind::Limit => Ok(None),
             begun => begun.map(std::result::Result::ok),
