@@ -176,6 +176,15 @@ fn at_other_sizes_and_policies_it_comes_close_to_an_engine_that_had_them() {
 }
 
 #[test]
+fn a_smaller_cache_finds_in_its_store_what_the_recorded_one_never_wrote_back() {
+    let setup =
+        Setup { blocks: Some(20_000), offload: Offload::WriteBack, tier_kib: &[200_000], ..Setup::default() };
+    let (recorder, live) = record_many(setup, 1, 4000);
+    let replayed = hits(&recorder.tool(&["replay", "--blocks", "50"])[0]);
+    assert!(live > 1000 && replayed >= live, "{replayed} for {live}");
+}
+
+#[test]
 fn a_directory_that_is_larger_than_the_machine_takes_little_memory() {
     const SCALE: u64 = 1 << 19;
     let (recorder, live) = record(Setup { tier_kib: &[1000], policy: Policy::Lru, ..Setup::default() }, 1);

@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Doubt, Handle, Size};
 use crate::{
@@ -16,7 +16,7 @@ use crate::{
         action::Action,
         record::{CacheConfig, DirectoryConfig, TierConfig},
     },
-    store::{Aliases, Hollow, Shape},
+    store::{Aliases, Hollow, MAX_TIERS, Shape},
 };
 
 struct Tier {
@@ -98,10 +98,13 @@ impl Tiers {
     /// Finds each tier's objects, and the blocks of the caches that use it.
     fn survey(&mut self, records: &[(u64, Record)]) {
         let stores = records.iter().filter_map(|(session, record)| match record {
-            Record::Cache(config) => Some(((*session, config.handle), self.of_cache(*session, config)?)),
+            Record::Cache(config) => {
+                Some(((*session, config.handle), (config, self.of_cache(*session, config)?)))
+            }
             _ => None,
         });
         let (stores, mut blocks) = (BTreeMap::from_iter(stores), vec![FxHashSet::default(); self.len()]);
+        let mut published = vec![FxHashMap::default(); self.len()];
         for &(session, ref record) in records {
             let (handle, keys) = match record {
                 Record::Request(it) => (it.handle, &it.blocks[..it.blocks.len().min(it.matched as usize)]),
@@ -112,10 +115,23 @@ impl Tiers {
                 }
                 _ => continue,
             };
-            stores.get(&(session, handle)).into_iter().flatten().for_each(|&tier| blocks[tier].extend(keys));
+            let Some((config, tiers)) = stores.get(&(session, handle)) else { continue };
+            tiers.iter().for_each(|&tier| blocks[tier].extend(keys));
+            if let Record::Publish(publish) = record
+                && config.resident.as_ref().is_some_and(|resident| resident.writes_back)
+                && let Some(space) = config.layout.get(publish.space as usize)
+            {
+                let pages = space.page_bytes.div_ceil(Shape::PAGE_BYTES);
+                let objects = || keys.iter().map(|key| ((key, publish.space), pages));
+                tiers.iter().for_each(|&tier| published[tier].extend(objects()));
+            }
         }
-        let counts = blocks.iter().map(|keys: &FxHashSet<&_>| keys.len().max(1) as u64);
-        self.all.iter_mut().zip(counts).for_each(|(tier, count)| tier.blocks = count);
+        for ((tier, blocks), published) in self.all.iter_mut().zip(blocks).zip(published) {
+            tier.blocks = FxHashSet::<&_>::len(&blocks).max(1) as u64;
+            // With less room, a cache would have written back what it kept.
+            tier.total.entries = tier.total.entries.max(published.len() as u64);
+            tier.total.pages = tier.total.pages.max(published.into_values().fold(0, u64::saturating_add));
+        }
     }
 
     fn add_objects(&mut self, tier: usize, actions: &[Action]) {
@@ -139,9 +155,10 @@ impl Tiers {
         self.by_handle.get(&handle).copied()
     }
 
-    /// Fastest first. `None` if the recording has lost one's configuration.
+    /// Fastest first. `None` if the recording has lost one's configuration, or lists more than a store has.
     pub fn of_cache(&self, session: u64, config: &CacheConfig) -> Option<Vec<usize>> {
-        config.tiers.iter().map(|&handle| self.of((session, handle))).collect()
+        let tiers = config.tiers.iter().map(|&handle| self.of((session, handle)));
+        (tiers.len() <= MAX_TIERS).then(|| tiers.collect())?
     }
 
     pub fn budget(&self, tier: usize) -> Option<u64> {
@@ -167,6 +184,7 @@ impl Tiers {
         // One that is never half full evicts nothing, and a small table does the same.
         let may_evict =
             |shape: &Shape| shape.pages / 2 < tier.total.pages || shape.entries / 2 < tier.total.entries;
-        Hollow::new(shape.filter(may_evict), policy.unwrap_or(self.policy(place)), tier.aliases.clone())
+        let policy = policy.unwrap_or(self.policy(place));
+        Hollow::new(shape.filter(may_evict), tier.total.entries, policy, tier.aliases.clone())
     }
 }

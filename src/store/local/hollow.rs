@@ -107,10 +107,10 @@ pub struct Hollow {
 }
 
 impl Hollow {
-    /// With no shape, it has room for every object.
-    pub fn new(shape: Option<Shape>, policy: Policy, aliases: Arc<Aliases>) -> Result<Self> {
+    /// With no shape, it has room for all its `objects`.
+    pub fn new(shape: Option<Shape>, objects: u64, policy: Policy, aliases: Arc<Aliases>) -> Result<Self> {
         // Objects that are dead and pinned, or not yet committed, take room too.
-        let ample = 2 * aliases.len() as u64 + 1024;
+        let ample = 2 * objects + 1024;
         let Shape { pages, entries } = shape.unwrap_or(Shape { pages: ample, entries: ample });
         ensure!(
             (1..=MAX_BUDGET / PAGE_BYTES).contains(&pages) && (1..=MAX_ENTRIES).contains(&entries),
