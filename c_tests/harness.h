@@ -20,10 +20,14 @@
 #define MIB ((size_t)1 << 20)
 #define COUNT(array) (sizeof(array) / sizeof((array)[0]))
 
+#ifndef CHECK_FAILED
+#define CHECK_FAILED() _exit(1)
+#endif
+
 static inline void check_at(bool holds, const char *what, const char *file, int line) {
     if (!holds) {
         fprintf(stderr, "%s:%d: failed: %s (last error: %s)\n", file, line, what, kvloft_last_error());
-        _exit(1);
+        CHECK_FAILED();
     }
 }
 

@@ -2,7 +2,7 @@
 // a SQLite of its own.
 #include "harness.h"
 
-#include <dirent.h>
+#include <glob.h>
 #include <signal.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -68,11 +68,18 @@ static void start_full(const char *file, uint64_t max_bytes) {
     OK(kvloft_records_start(file, &options));
 }
 
-static int threads(void) {
+// A sanitizer or an emulator has threads too, so kvloft's are told by their names.
+static int kvloft_threads(void) {
     int count = 0;
-    DIR *tasks = opendir("/proc/self/task");
-    for (struct dirent *task; (task = readdir(tasks));) count += task->d_name[0] != '.';
-    closedir(tasks);
+    glob_t names;
+    CHECK(glob("/proc/self/task/*/comm", 0, NULL, &names) == 0);
+    for (size_t at = 0; at < names.gl_pathc; at++) {
+        char name[16];
+        FILE *file = fopen(names.gl_pathv[at], "r");
+        count += file && fgets(name, sizeof name, file) && strncmp(name, "kvloft-", 7) == 0;
+        if (file) fclose(file);
+    }
+    globfree(&names);
     return count;
 }
 
@@ -86,7 +93,7 @@ static void the_variable_starts_it_and_exit_flushes(void) {
     for (int run = 0; run < 3; run++) {
         const pid_t child = fork();
         if (child == 0) {
-            CHECK(setenv("KVLOFT_RECORDS", "variable", 1) == 0 && umask(0) != 0777 && threads() == 1);
+            CHECK(setenv("KVLOFT_RECORDS", "variable", 1) == 0 && umask(0) != 0777 && kvloft_threads() == 0);
             kvloft_store *store = connect_to(".", "kv?size=1M");
             CHECK(chdir("kv") == 0);
             OK(kvloft_records_mark("run", NULL, 0));
@@ -100,7 +107,7 @@ static void the_variable_starts_it_and_exit_flushes(void) {
               records_of("variable", "mark", 0).count == listing.count);
         CHECK(run == 1 || listing.pids[listing.count - 1] == (uint32_t)child);
     }
-    CHECK((status_of("variable").st_mode & 0777) == 0600 && threads() == 1);
+    CHECK((status_of("variable").st_mode & 0777) == 0600 && kvloft_threads() == 0);
 }
 
 static void bad_arguments(void) {

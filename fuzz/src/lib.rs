@@ -1,6 +1,8 @@
-//! A fuzz target for each parser. `cargo test` runs them briefly from fixed seeds, and `scripts/fuzz` under
-//! libFuzzer.
+//! A fuzz target for each parser, and one for sequences of C calls. `cargo test` runs them briefly from fixed
+//! seeds, and `scripts/fuzz` under libFuzzer.
 
+#[allow(unsafe_code)]
+mod calls;
 mod export;
 #[path = "../../cli/src/json_lines.rs"]
 mod json_lines;
@@ -9,6 +11,7 @@ mod table;
 mod text;
 #[path = "../../cli/src/replay/trace.rs"]
 mod trace;
+mod valkey;
 
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -28,6 +31,8 @@ pub const TARGETS: &[Target] = &[
     routing::DUMP,
     routing::FILTER,
     export::ENVELOPE,
+    valkey::REPLIES,
+    calls::CALLS,
 ];
 
 /// `body` and its checksum, without which no input would get past the first check.

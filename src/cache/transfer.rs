@@ -78,12 +78,12 @@ pub(super) fn save_blocks<Access>(
     let mut items: Vec<_> = labels.iter().map(Label::item).collect();
     store.skip_stored(&mut items, control);
     let missing: Vec<_> = (0..items.len()).filter(|&index| items[index].outcome != Outcome::Done).collect();
-    let (mut published, mut written) = (0, 0);
+    let (mut published, mut written) = (0, Vec::new());
     let result = await_event(after.filter(|_| !missing.is_empty()), control).and_then(|()| {
         pages.lend(&missing, control, |indices, batch| {
             for (&index, bytes) in indices.iter().zip(batch) {
                 match put(store, &labels[index], Contents::Bytes(bytes), control)? {
-                    Published::Stored => written += 1,
+                    Published::Stored => written.push(index),
                     Published::Duplicate => {}
                     _ => return Ok(false),
                 }
@@ -99,7 +99,8 @@ pub(super) fn save_blocks<Access>(
     let mut again: Vec<_> = skipped.iter().map(|&index| labels[index].item()).collect();
     let _ = store.locate(&mut again, false, control);
     let lost = skipped.into_iter().zip(again).find(|(_, item)| item.outcome != Outcome::Done);
-    Saved { prefix: Prefix { blocks: lost.map_or(end, |(index, _)| index), result }, written }
+    let blocks = lost.map_or(end, |(index, _)| index);
+    Saved { prefix: Prefix { blocks, result }, written: written.partition_point(|&index| index < blocks) }
 }
 
 impl Cache {

@@ -3,6 +3,7 @@
 use std::ptr;
 
 use super::{kernel::LINE_BYTES, layout::Row};
+use crate::sys::prefetch::prefetch;
 
 /// Scattered runs defeat the processor's own prefetcher, so the lesser of these is asked for ahead.
 const RUNS_AHEAD: usize = 16;
@@ -33,7 +34,7 @@ unsafe fn move_runs(row: Row, run_bytes: usize, packed: *mut u8, direction: Dire
     let prefetched = if (1..row.count as usize).contains(&ahead) { run_bytes } else { 0 };
     each_run(row, run_bytes, packed, |run, packed| {
         let later = run.wrapping_add(ahead.wrapping_mul(row.stride as usize));
-        (0..prefetched).step_by(LINE_BYTES).for_each(|line| arch::prefetch(later.wrapping_add(line)));
+        (0..prefetched).step_by(LINE_BYTES).for_each(|line| prefetch(later.wrapping_add(line)));
         let (from, to) = if direction == Direction::Gather { (run, packed) } else { (packed, run) };
         // SAFETY: by `move_row`'s contract.
         unsafe { ptr::copy_nonoverlapping(from, to, run_bytes) };
@@ -83,11 +84,6 @@ pub unsafe fn stream_row(row: Row, packed: *mut u8) {
 mod arch {
     use std::arch::x86_64::*;
 
-    pub fn prefetch(address: *const u8) {
-        // SAFETY: a prefetch never faults.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) };
-    }
-
     /// Safety: as `copy_nonoverlapping`, of whole lines to an aligned destination.
     pub unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
         for offset in (0..len).step_by(16) {
@@ -127,6 +123,4 @@ mod arch {
 #[cfg(not(target_arch = "x86_64"))]
 mod arch {
     pub use std::ptr::{copy_nonoverlapping as stream, copy_nonoverlapping as stream_long};
-
-    pub fn prefetch(_: *const u8) {}
 }

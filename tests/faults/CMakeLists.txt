@@ -3,7 +3,8 @@ project(kvloft_fault_tests C CXX)
 
 find_package(kvloft CONFIG REQUIRED)
 find_package(Threads REQUIRED)
-foreach(source callbacks.cpp forks.c full_disk.c kill.c low_limits.cpp power_loss.c soak.c system_calls.c)
+foreach(source callbacks.cpp forks.c full_disk.c kill.c low_limits.cpp mid_write.c power_loss.c soak.c
+               system_calls.c)
   cmake_path(GET source STEM program)
   add_executable(${program} ${source})
   target_include_directories(${program} PRIVATE ../../c_tests)

@@ -1,4 +1,4 @@
-//! Real threads on one index, filter and replica. `tests/index-tsan/run` runs this under ThreadSanitizer.
+//! Real threads on one index, filter and replica. `tests/sanitizers/run` runs this under ThreadSanitizer.
 
 use std::{
     sync::{

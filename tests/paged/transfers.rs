@@ -115,6 +115,14 @@ fn a_save_writes_only_what_is_missing_and_stops_where_room_ends() {
         let small = Fixture::new(true, "2MiB", 1);
         assert_eq!(save(&small, &source, &PAGES[1..], 1, 0).0, fit);
         assert_eq!((save(&small, &source, &PAGES, 0, 0).0, matched(&small)), (fit, fit));
+
+        // A block that is written behind such a hole is not among the good ones.
+        let four = Fixture::new(true, "1700KiB", 1);
+        assert_eq!(
+            [(1..2), (3..6)].map(|run| save(&four, &source, &PAGES[run.clone()], run.start, 0).1),
+            [1, 3]
+        );
+        assert_eq!(save(&four, &source, &PAGES[..3], 0, 0), (1, 1));
     }
 }
 

@@ -9,7 +9,7 @@ use std::{
 use bytesize::ByteSize;
 
 use super::{
-    format::{DEFAULT_BUDGET, Format},
+    format::{DEFAULT_BUDGET, Format, PAGE_BYTES},
     table::Table,
 };
 use crate::{
@@ -57,7 +57,12 @@ fn no_store() -> Error {
 pub fn open(url: &LocalUrl, may_create: bool, control: &Control) -> Result<Files> {
     if may_create {
         // A refused size must not leave a directory behind.
-        Format::plan(url.size.unwrap_or(DEFAULT_BUDGET), url.objects.filter(|_| url.size.is_some()), 0)?;
+        Format::plan(
+            url.size.unwrap_or(DEFAULT_BUDGET),
+            url.objects.filter(|_| url.size.is_some()),
+            PAGE_BYTES,
+            0,
+        )?;
         Directory::create(&url.path, url.mode.unwrap_or(PRIVATE))
             .map_err(|cause| Error::io("make the directory", cause))?;
     }
@@ -175,7 +180,9 @@ impl Opener<'_> {
 
     fn create(&self) -> Result<Files> {
         let seed = sys::host::random().map_err(|cause| Error::io("get random bytes", cause))?;
-        let format = Format::plan(self.url.size.unwrap_or(DEFAULT_BUDGET), self.url.objects, seed)?;
+        // tmpfs hands out whole pages, which on aarch64 may be of 16 or 64 KiB.
+        let unit = if self.in_memory { sys::map::page_bytes() } else { PAGE_BYTES };
+        let format = Format::plan(self.url.size.unwrap_or(DEFAULT_BUDGET), self.url.objects, unit, seed)?;
         check_size_limit(&format)?;
         let made = self.new_pair().and_then(|(table, arena)| {
             self.allocate(&format, &table, &arena)?;

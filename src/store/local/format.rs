@@ -46,8 +46,8 @@ pub enum Part {
 impl Format {
     pub const ENCODED_BYTES: usize = 56;
 
-    /// Divides a budget between table and arena.
-    pub fn plan(budget: u64, objects: Option<u64>, seed: u64) -> Result<Self> {
+    /// Divides a budget between table and arena, where files take room in multiples of `unit`.
+    pub fn plan(budget: u64, objects: Option<u64>, unit: u64, seed: u64) -> Result<Self> {
         let size = ByteSize(budget);
         ensure!(
             (MIN_BUDGET..=MAX_BUDGET).contains(&budget),
@@ -63,15 +63,19 @@ impl Format {
             let affordable = (budget * 18 / 1000).saturating_sub(table_bytes(0)) / bytes_per_entry;
             affordable.clamp(MIN_ENTRIES, (budget >> 16) + (1 << 20))
         });
-        let fits = (1..=MAX_ENTRIES).contains(&entries) && table_bytes(entries) <= budget / 2;
+        // The format header, the directory and the file system's maps of our files count too.
+        let overhead = unit + PAGE_BYTES + budget / 2048;
+        let arena_units =
+            |entries| budget.saturating_sub(overhead + table_bytes(entries).next_multiple_of(unit)) / unit;
+        let fits = (1..=MAX_ENTRIES).contains(&entries)
+            && table_bytes(entries) <= budget / 2
+            && arena_units(entries) > 0;
         ensure!(
             fits,
             Limit,
             "objects is {entries}; it must be at least 1, and its table at most half of {size}"
         );
-        // The format header, the directory and the file system's maps of our files count too.
-        let overhead = 2 * PAGE_BYTES + budget / 2048;
-        let pages = ((budget - overhead - table_bytes(entries)) / PAGE_BYTES) as u32;
+        let pages = (arena_units(entries) * unit / PAGE_BYTES) as u32;
         Ok(Self { budget, entries: entries as u32, pages, seed })
     }
 
@@ -145,11 +149,25 @@ mod tests {
     #[test]
     fn every_budget_holds_its_files_and_enough_entries() {
         for budget in (18..=43).flat_map(|shift| [1 << shift, (1 << shift) - (1 << shift) / 3]).skip(2) {
-            let format = Format::plan(budget, None, 1).unwrap();
+            let format = Format::plan(budget, None, PAGE_BYTES, 1).unwrap();
             assert!(format.table_bytes() + format.arena_bytes() + 2 * PAGE_BYTES <= budget);
             assert!(u64::from(format.entries) >= budget >> 16, "{format:?}");
             assert!(budget < 2 << 20 || format.table_bytes() < budget / 50, "{format:?}");
             assert_eq!(Format::decode(&format.encode()).unwrap(), format);
         }
+    }
+
+    #[test]
+    fn a_budget_holds_where_pages_are_larger() {
+        for (unit, budget) in
+            [16 << 10, 64 << 10].into_iter().flat_map(|unit| (4..400).map(move |at| (unit, at * 70_001)))
+        {
+            let format = Format::plan(budget, None, unit, 1).unwrap();
+            let files = [Format::ENCODED_BYTES as u64, format.table_bytes(), format.arena_bytes()];
+            assert!(
+                format.pages > 0 && files.iter().map(|len| len.next_multiple_of(unit)).sum::<u64>() <= budget
+            );
+        }
+        assert!(Format::plan(MIN_BUDGET, Some(150), 64 << 10, 1).is_err());
     }
 }
