@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "harness.h"
+#include "../../c_tests/harness.h"
 
 namespace calls {
 

@@ -2,7 +2,7 @@
 #ifndef AFTERMATH_H
 #define AFTERMATH_H
 
-#include "harness.h"
+#include "../../c_tests/harness.h"
 
 #include <dirent.h>
 #include <ftw.h>

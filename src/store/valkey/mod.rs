@@ -257,7 +257,7 @@ impl Valkey {
         self.talk(control, |connection| {
             connection.send(Pipeline::default().command(&arguments), control)?;
             match connection.reply(control)? {
-                Reply::Integer(count) => Ok(count as u64),
+                Reply::Integer(count) if (0..=keys.len() as i64).contains(&count) => Ok(count as u64),
                 reply => Err(reply.unexpected()),
             }
         })
