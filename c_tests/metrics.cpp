@@ -48,7 +48,11 @@ void tiers(const std::string &memory, const std::string &disk) {
     kvloft::Item gets[] = {kvloft::Item("a", bytes.data(), bytes.size()), kvloft::Item("z", bytes.data(), 1)};
     store.get(gets);
     CHECK(count("store_gets_total", {{"outcome", "missing"}}) == 1 && count("store_gets_total") == 2);
-    CHECK(count("tier_read_bytes_total", slow) == 400 * KIB && count("tier_moved_objects_total", fast) == 1);
+    // A promotion that takes too long is given up.
+    uint64_t reads = 1;
+    for (; count("tier_moved_objects_total", fast) == 0; store.get(gets)) CHECK(++reads < 100);
+    CHECK(count("tier_read_bytes_total", slow) == reads * 400 * KIB);
+    CHECK(count("tier_moved_objects_total", fast) == 1);
     kvloft::Item too_large[] = {kvloft::Item("huge", huge.data(), huge.size())};
     store.put(too_large);
     CHECK(count("tier_refused_objects_total", {{"cause", "no_room"}}) == 2);

@@ -10,6 +10,10 @@
 // A static link would find this defined twice, and a dynamic one would call it.
 int sqlite3_open_v2(void) { abort(); }
 
+// A forked child has none of its parent's threads, so LeakSanitizer would count what they own as lost.
+static pid_t first_process;
+int __lsan_is_turned_off(void) { return getpid() != first_process; }
+
 struct tally {
     uint64_t count, session, next;
     bool has_gaps;
@@ -246,6 +250,7 @@ static void a_file_that_cannot_grow_costs_records_only(void) {
 }
 
 int main(int argc, char **argv) {
+    first_process = getpid();
     CHECK(argc > 1);
     mkdir(argv[1], 0700);
     CHECK(chdir(argv[1]) == 0);
