@@ -27,20 +27,23 @@ fn keep_the_panic_hook() {
     });
 }
 
-/// An input counts as taken if some of its reads were hits.
+/// Gives how many reads were hits.
+fn hits(input: &[u8]) -> i32 {
+    keep_the_panic_hook();
+    let directory = tempfile::TempDir::new_in("/dev/shm").unwrap();
+    let path = CString::new(directory.path().as_os_str().as_bytes()).unwrap();
+    // SAFETY: it reads the input and the path, and keeps neither.
+    let hits = unsafe { make_calls(input.as_ptr(), input.len(), path.as_ptr()) };
+    assert!(hits >= 0, "a check failed");
+    hits
+}
+
+/// An input counts as taken if it has a hit. A sample has many, since a race may cost it some.
 pub const CALLS: Target = Target {
     name: "calls",
-    run: |input| {
-        keep_the_panic_hook();
-        let directory = tempfile::TempDir::new_in("/dev/shm").unwrap();
-        let path = CString::new(directory.path().as_os_str().as_bytes()).unwrap();
-        // SAFETY: it reads the input and the path, and keeps neither.
-        let hits = unsafe { make_calls(input.as_ptr(), input.len(), path.as_ptr()) };
-        assert!(hits >= 0, "a check failed");
-        hits > 0
-    },
+    run: |input| hits(input) > 0,
     samples: || {
         let noise = |seed| (0..120u8).flat_map(move |at| xxh3_64_with_seed(&[at], seed).to_le_bytes());
-        (0..16).map(|seed| noise(seed).collect()).collect()
+        (0..32).map(|seed| noise(seed).collect::<Vec<_>>()).filter(|input| hits(input) > 30).collect()
     },
 };
