@@ -20,7 +20,8 @@ const NAMES: [&str; 3] = ["short", "long", "split"];
 const PONG: &[u8] = b"+PONG\r\n";
 
 /// The replies for the next client, and where to send what it said.
-static SCRIPT: Mutex<Option<(Vec<u8>, mpsc::Sender<Vec<u8>>)>> = Mutex::new(None);
+type Script = (Vec<u8>, mpsc::Sender<Vec<u8>>);
+static SCRIPT: Mutex<Option<Script>> = Mutex::new(None);
 
 static PORT: LazyLock<u16> = LazyLock::new(|| {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
