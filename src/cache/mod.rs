@@ -11,10 +11,12 @@ mod observe;
 mod pages;
 mod progress;
 mod query;
+pub mod replay;
 mod resident;
 mod search;
 mod sequence;
 mod survey;
+mod tag;
 mod transfer;
 mod transit;
 

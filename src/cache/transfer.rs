@@ -122,6 +122,7 @@ impl Cache {
         progress.note_publish(&self.model, space as usize, blocks.clone());
         let mut excerpt = Progress::new(&self.model);
         excerpt.hold = progress.hold.as_ref().map(Hold::share).transpose()?;
+        excerpt.tag = progress.tag.fork();
         excerpt.provenance =
             progress.provenance.excerpt(blocks.start * self.block_tokens()..blocks.end * self.block_tokens());
         Ok(Sequence { content: sequence.content.clone(), progress: Arc::new(excerpt.into()) })
@@ -150,7 +151,7 @@ impl Cache {
         control: &Control,
     ) -> Saved {
         let blocks = first_block..first_block + pages.numbers().len();
-        self.model.observer.saving(&stand_in.content, blocks.clone(), priority);
+        self.model.observer.saving(&stand_in.content, (address.space, blocks.clone()), priority);
         let labels =
             self.labels((&stand_in.content, &stand_in.progress.lock().provenance), blocks, address, priority);
         self.store().map_or_else(Saved::failed, |store| save_blocks(store, &labels, pages, after, control))

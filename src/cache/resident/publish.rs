@@ -15,6 +15,7 @@ use crate::{
     Result,
     cache::{observe::Leaving, sequence::Content},
     key::{Digest, Key, Provenance, SpaceKind},
+    policy::Ranker,
 };
 
 const PREFETCHED: usize = 64;
@@ -85,6 +86,7 @@ impl Tree {
             self.now,
             &mut levels,
         );
+        self.returned += levels.iter().filter(|&&level| Ranker::has_returned(level)).count();
         self.add_chain(
             tail,
             class,
@@ -164,12 +166,12 @@ impl Resident {
         let (mut placed, end) = (Placed::default(), first + pages.len());
         let digests = &content.chain.digests(end)[..end];
         let known = held.as_ref().map_or(0, |held| held.blocks);
-        self.with(|tree| {
+        let returned = self.with(|tree| {
             digests[first..].iter().take(PREFETCHED).for_each(|digest| tree.prefetch_places(digest.into()));
             let (found, tail) = tree.follow(digests, content.tenant, Hold::found(held.as_ref()), provenance);
             if found < first || held.as_ref().is_some_and(|held| held.is_purged(tree)) {
                 placed.duplicates = tree.check_refusable(held.as_ref(), first, pages)?;
-                return Ok(());
+                return Ok(0);
             }
             tree.journal.iter().filter(|_| found < end).try_for_each(|journal| journal.check_room())?;
             tree.classes.intern(marks)?;
@@ -228,9 +230,9 @@ impl Resident {
             }
             self.hand_over(tree, new_tail, found + stored, held);
             (placed.duplicates, placed.stored) = (duplicates, stored);
-            Ok(())
+            Ok(std::mem::take(&mut tree.returned))
         })?;
-        self.model.observer.placed(content, digests, (first, known), marks, &placed);
+        self.model.observer.placed(end - first, &placed, returned);
         Ok(placed)
     }
 }

@@ -21,7 +21,7 @@ impl Local {
             Ok(_) => return Ok(Outcome::WrongSize),
             Err(outcome) => return Ok(outcome),
         };
-        self.touch(&found);
+        self.touch(&found, false);
         let outcome = self.read_unpinned(&found, |place| self.arena.read(place, &mut item.bytes, control));
         item.checksum = Some(found.record.checksum());
         if !matches!(outcome, Ok(Outcome::Done)) {
@@ -32,7 +32,7 @@ impl Local {
     }
 
     fn put_one(self: &Arc<Self>, item: &mut Item<'_>, most_pages: u32, control: &Control) -> Result<Outcome> {
-        let pinned = match self.begin(item, most_pages, control)? {
+        let mut pinned = match self.begin(item, most_pages, control)? {
             Ok(pinned) => pinned,
             Err(outcome) => return Ok(outcome),
         };
@@ -88,13 +88,12 @@ impl Tier for Arc<Local> {
     }
 
     fn purge(&self, selector: &Selector<'_>, control: &Control) -> Result<u64> {
-        self.kill_matching(selector, control)
+        self.purge_and_tell(selector, control)
     }
 
     fn remove(&self, name: Name<'_>, _: &Control) -> Result<()> {
         if let Ok(found) = self.look_up(&mut Item::new(name)) {
-            self.table.entries()[found.id as usize].kill(found.state);
-            self.collect(found.id);
+            self.drop_found(&found);
             self.observer.evicted(name.as_bytes(), found.record.size(), Removal::Rejected);
         }
         Ok(())
