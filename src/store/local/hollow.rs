@@ -57,7 +57,7 @@ impl Shape {
 
     /// As a URL's `size` and `objects` make it.
     pub fn of(budget: u64, objects: Option<u64>) -> Result<Self> {
-        let format = Format::plan(budget, objects, 0)?;
+        let format = Format::plan(budget, objects, PAGE_BYTES, 0)?;
         Ok(Self { pages: format.pages.into(), entries: format.entries.into() })
     }
 }
