@@ -14,6 +14,7 @@ use std::{
 
 use super::{
     Item, Label, Outcome,
+    hold::Held,
     level::Level,
     observe::TierObserver,
     stack::{Refs, Stack},
@@ -162,12 +163,14 @@ impl Stack {
         let is_source = |index, other: &Arc<Level>| {
             !Arc::ptr_eq(other, level) && (other.local.is_some() || index == source)
         };
+        let epoch = self.epoch();
         let (held, result) = self.hold(items, is_source, None, control);
         note(result);
         let borrows: Vec<_> = held.iter().map(|held| held.as_ref()?.open(control).ok()?).collect();
-        let found =
-            items.drain(..).zip(&borrows).filter_map(|(item, borrow)| Some(borrow.as_ref()?.as_source(item)));
-        let mut copies: Vec<_> = found.collect();
+        let found = items.drain(..).zip(&borrows).zip(&held);
+        let (mut copies, origins): (Vec<_>, Vec<_>) = found
+            .filter_map(|((item, borrow), held)| Some((borrow.as_ref()?.as_source(item), held.as_ref()?)))
+            .unzip();
         note(level.copy_from(
             &self.levels[source],
             &mut copies.iter_mut().collect::<Refs<'_, '_>>(),
@@ -175,15 +178,27 @@ impl Stack {
         ));
         // Another handle may have purged the source meanwhile, and this tier before it.
         let control = &Control::new(self.timeout);
-        let mut sources: Vec<_> = copies.iter().map(|copy| Item::new(copy.name)).collect();
         fence(SeqCst);
-        note(self.fall_through_some(&mut sources, is_source, |_, other, items| {
-            other.run(items, |tier, items| tier.contains(items, control))
-        }));
-        for (copy, _) in
-            copies.iter_mut().zip(sources).filter(|(_, source)| source.outcome == Outcome::Missing)
-        {
-            note(level.run(&mut [copy], |tier, items| tier.remove(items[0].name, control)));
+        // A server cannot say why an object has gone, but a purge of the stack shows in its directories.
+        let may_be_purged = level.local.is_none() || self.epoch() != epoch;
+        let mut sources: Vec<_> = copies.iter().map(|copy| Item::new(copy.name)).collect();
+        if may_be_purged && origins.iter().any(|held| matches!(held, Held::Private(_))) {
+            note(self.fall_through_some(
+                &mut sources,
+                |index, _| index == source,
+                |_, other, items| other.run(items, |tier, items| tier.contains(items, control)),
+            ));
+        }
+        for ((copy, origin), source) in copies.iter_mut().zip(origins).zip(sources) {
+            let has_gone = match origin {
+                Held::Local { pinned, .. } => !pinned.is_live(),
+                Held::Private(_) => may_be_purged && source.outcome == Outcome::Missing,
+            };
+            if has_gone {
+                copy.outcome = Outcome::Missing;
+                // A reader may have promoted the copy by now.
+                self.levels.iter().rev().for_each(|any| note(any.tier.remove(copy.name, control)));
+            }
         }
         there_before + count_done(&copies)
     }

@@ -101,6 +101,18 @@ TEST(a_prefetch_brings_a_prompt_into_the_fastest_tier) {
     });
 }
 
+TEST(a_prefetch_leaves_a_restore_no_window_to_fetch) {
+    for (const char *kind : {"window", "full-window"}) {
+        Setup setup = setup_of(kind, true);
+        Engine(setup).serve(head(520));
+        setup.url = scratch(std::string(kind) + "-fast?size=32MiB") + ";" + setup.url;
+        Engine stacked(setup);
+        stacked.cache.prefetch(head(520), Adapters::none());
+        const uint64_t objects = stacked.store.stats().objects;
+        CHECK(stacked.restore(head(520)) == 8 * block && stacked.store.stats().objects == objects);
+    }
+}
+
 TEST(a_window_shorter_than_a_block_is_stored_though_a_neighbour_takes_its_cells) {
     Setup setup = setup_of("window", true);
     setup.options.block_tokens = 2 * window;

@@ -90,8 +90,20 @@ public:
         try {
             const kvloft_match_result stored = storage_.cache.match(keys, storage_.timeout);
             if (stored.tier_tokens[0] == stored.n_tokens) return;
-            const Lease lease = storage_.cache.acquire(keys, storage_.timeout);
-            for (size_t part = 0; part < lease.parts(); part++) lease.borrow(part, storage_.timeout);
+            const auto pull = [&](size_t known_tokens, size_t max_tokens) {
+                Lease lease = storage_.cache.acquire(
+                    keys, MatchOptions{0, known_tokens, max_tokens, {}, storage_.timeout});
+                for (size_t part = 0; part < lease.parts(); part++) lease.borrow(part, storage_.timeout);
+                return lease;
+            };
+            const Lease lease = pull(0, prompt.size());
+            if (!lease || layout_.kind != Layout::BlocksAndWindow) return;
+            // A restore also takes the windows before the last.
+            const size_t first = lease.parts_of(Layout::tail_space).first_block * layout_.block;
+            for (size_t end = layout_.whole_blocks(layout_.history_start(lease.tokens())); end < first;) {
+                end += lease.tokens() - first;
+                if (pull(end, end).tokens() != end) return;
+            }
         } catch (const Error &) {
         }
     }
