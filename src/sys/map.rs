@@ -22,7 +22,9 @@ impl Access {
 }
 
 pub fn page_bytes() -> u64 {
-    rustix::param::page_size() as u64
+    // rustix asks the kernel, and panics if that fails. libc has had the answer since the process began.
+    // SAFETY: it takes no pointer.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
 }
 
 /// A range of addresses. A large one starts on a huge-page boundary, or huge pages could not back it.

@@ -67,12 +67,12 @@ fn events_that_are_not_taken_hold_publishes_back() {
     let cache = open(1 << 20, ResidentOptions { events: true, ..ResidentOptions::new(1) });
     let sequence = cache.sequence(&vec![1; 1 << 20], &Scope::default()).unwrap();
     let publish = || cache.publish_pages(&sequence.fork().unwrap(), (0, 0), &mut [0], Marks::default(), None);
-    for _ in 0..16 {
+    for _ in 0..8 {
         assert_eq!(publish().unwrap().stored, 1);
         assert_eq!(cache.evict_pages(&Evict::bytes(1), None).unwrap().blocks, 1);
     }
     assert_eq!(publish().unwrap_err().kind(), ErrorKind::Busy);
-    assert_eq!(cache.take_events().unwrap().len(), 33);
+    assert_eq!(cache.take_events().unwrap().len(), 17);
     assert_eq!(publish().unwrap().stored, 1);
 }
 

@@ -30,6 +30,7 @@ pub struct Setup {
     pub evicts: usize,
     pub offload: Offload,
     pub tier_kib: &'static [u64],
+    pub tier_objects: u32,
     pub shards: u32,
     pub policy: Policy,
     /// Steps are reported, some are lossy, and requests accept different state.
@@ -43,6 +44,7 @@ impl Default for Setup {
         let (blocks, evicts, offload, tier_kib, policy, has_variants, is_unruly) = Default::default();
         Self {
             kinds: &[SpaceKind::Paged],
+            tier_objects: 150,
             shards: 1,
             blocks,
             evicts,
@@ -94,7 +96,12 @@ pub struct Engine {
 impl Engine {
     pub fn open(setup: Setup, directory: &Path) -> Self {
         let tier = |(tier, kib)| {
-            format!("{}/{tier}?size={kib}KiB&objects=150&policy={}", directory.display(), setup.policy)
+            format!(
+                "{}/{tier}?size={kib}KiB&objects={}&policy={}",
+                directory.display(),
+                setup.tier_objects,
+                setup.policy
+            )
         };
         let url = Vec::from_iter(setup.tier_kib.iter().enumerate().map(tier)).join(";");
         let store = (!url.is_empty()).then(|| Store::connect(url, StoreOptions::default()).unwrap());

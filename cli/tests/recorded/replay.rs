@@ -177,8 +177,13 @@ fn at_other_sizes_and_policies_it_comes_close_to_an_engine_that_had_them() {
 
 #[test]
 fn a_smaller_cache_finds_in_its_store_what_the_recorded_one_never_wrote_back() {
-    let setup =
-        Setup { blocks: Some(20_000), offload: Offload::WriteBack, tier_kib: &[200_000], ..Setup::default() };
+    let setup = Setup {
+        blocks: Some(20_000),
+        offload: Offload::WriteBack,
+        tier_kib: &[120_000],
+        tier_objects: 30_000,
+        ..Setup::default()
+    };
     let (recorder, live) = record_many(setup, 1, 4000);
     let replayed = hits(&recorder.tool(&["replay", "--blocks", "50"])[0]);
     assert!(live > 1000 && replayed >= live, "{replayed} for {live}");

@@ -97,9 +97,9 @@ public:
                 return lease;
             };
             const Lease lease = pull(0, prompt.size());
-            if (!lease || layout_.kind != Layout::BlocksAndWindow) return;
+            if (!lease || layout_.kind != detail::Layout::BlocksAndWindow) return;
             // A restore also takes the windows before the last.
-            const size_t first = lease.parts_of(Layout::tail_space).first_block * layout_.block;
+            const size_t first = lease.parts_of(detail::Layout::tail_space).first_block * layout_.block;
             for (size_t end = layout_.whole_blocks(layout_.history_start(lease.tokens())); end < first;) {
                 end += lease.tokens() - first;
                 if (pull(end, end).tokens() != end) return;
