@@ -256,7 +256,8 @@ int main(int argc, char **argv) {
     CHECK(chdir(argv[1]) == 0);
     the_variable_starts_it_and_exit_flushes();
     bad_arguments();
-    a_forked_child_has_a_session_of_its_own();
+    // qemu-user aborts when the child of a process with threads starts one.
+    if (!getenv("QEMU_LD_PREFIX")) a_forked_child_has_a_session_of_its_own();
     a_killed_writer_leaves_whole_records();
     pruning_goes_on_beside_writers();
     the_byte_limit_takes_the_oldest();
