@@ -68,8 +68,12 @@ pub fn make_private(path: &Path) -> io::Result<()> {
     }
 }
 
-pub fn inode(file: &File) -> io::Result<u64> {
-    Ok(file.metadata()?.ino())
+/// Tells a file from its copies. A copy may get the inode of an original that was removed, but not its time
+/// of birth, where the file system keeps one.
+pub fn identity(file: &File) -> io::Result<u64> {
+    let about = file.metadata()?;
+    let born = about.created().ok().and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok());
+    Ok(about.ino() ^ (born.unwrap_or_default().as_nanos() as u64).rotate_left(32))
 }
 
 pub fn read_all_at(file: &File, mut buffers: &mut [IoSliceMut<'_>], mut offset: u64) -> io::Result<()> {

@@ -41,6 +41,8 @@ pub struct Files {
     pub in_memory: bool,
     /// A file was missing or of the wrong length, and has been put right.
     pub mended: bool,
+    /// This call made them.
+    pub is_new: bool,
 }
 
 struct Opener<'a> {
@@ -158,7 +160,7 @@ impl Opener<'_> {
         let locks =
             UninheritedFile::open(|| self.directory.file(TABLE)?.ok_or(io::ErrorKind::NotFound.into()))
                 .map_err(|cause| Error::io(format_args!("open {TABLE}"), cause))?;
-        Ok(Files { format, table, locks, arena, in_memory: self.in_memory, mended })
+        Ok(Files { format, table, locks, arena, in_memory: self.in_memory, mended, is_new: false })
     }
 
     fn mend(&self, format: Format) -> Result<Files> {
@@ -198,7 +200,7 @@ impl Opener<'_> {
                 let _ = self.directory.remove(name);
             }
         })?;
-        self.finish(format, table, arena, false)
+        self.finish(format, table, arena, false).map(|files| Files { is_new: true, ..files })
     }
 
     fn allocate(&self, format: &Format, table: &File, arena: &File) -> Result<()> {

@@ -96,7 +96,8 @@ impl Local {
         let files = files::open(url, may_create, control)?;
         let table = Table::map(&files.table, files.format)?;
         let arena = Arena::open(files.arena, files.format.arena_bytes(), files.in_memory, copier)?;
-        let inode = sys::file::inode(&files.table).map_err(|cause| Error::io("examine the table", cause))?;
+        let file_id =
+            sys::file::identity(&files.table).map_err(|cause| Error::io("examine the table", cause))?;
         let (slot, has_stale_pins) = Slot::claim(files.locks, &table.header().open_slots)
             .map_err(|cause| Error::io("lock a slot", cause))?
             .ok_or_else(|| error!(Limit, "it has {MAX_SLOTS} open handles, which is the limit"))?;
@@ -121,11 +122,15 @@ impl Local {
 
         // After a reboot, or in a copy of a store, the table's pages may be of different ages.
         let (stored, incarnation) =
-            (&local.table.header().incarnation, xxh3_64_with_seed(&sys::host::boot_id(), inode));
+            (&local.table.header().incarnation, xxh3_64_with_seed(&sys::host::boot_id(), file_id));
         let is_suspect = || stored.load(Relaxed) != incarnation;
         if files.mended || is_suspect() {
             local.write(control, |writer| {
                 if files.mended || is_suspect() {
+                    // The mark may be older than entries beyond it, which no purge would then see.
+                    if !files.is_new {
+                        local.table.set_high_water(files.format.entries);
+                    }
                     writer.rebuild()?;
                     stored.store(incarnation, Relaxed);
                 }
