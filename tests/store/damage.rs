@@ -114,3 +114,32 @@ fn another_version_or_a_damaged_header_is_refused_and_left_untouched() {
         assert!(snapshot() == before);
     }
 }
+
+#[test]
+fn a_purge_reaches_an_entry_that_a_power_loss_left_beyond_the_mark() {
+    const HEADER: usize = 4096;
+    const ENTRIES: std::ops::Range<usize> = HEADER..HEADER + 48 * 512;
+    let directory = directories().into_iter().next().unwrap();
+    let table = |tested: &Tested| fs::read(tested.path.join("kvloft.table")).unwrap();
+    let live = Tested::open(&directory.path().join("live"), OPTIONS);
+    let empty = table(&live);
+    put_objects(&live, 0..1);
+    let filled = table(&live);
+    let crashed = |name: &str, table: Vec<u8>| {
+        let path = directory.path().join(name);
+        fs::create_dir(&path).unwrap();
+        for file in ["kvloft.format", "kvloft.arena"] {
+            fs::copy(live.path.join(file), path.join(file)).unwrap();
+        }
+        fs::write(path.join("kvloft.table"), table).unwrap();
+        Tested::open(&path, OPTIONS)
+    };
+
+    // The entry reached the disk, and the header did not.
+    let first = crashed("first", [&empty[..HEADER], &filled[HEADER..]].concat());
+    first.purge("");
+    // The name is put again, and now all but the entry reaches the disk.
+    let mut torn = filled.clone();
+    torn[ENTRIES].copy_from_slice(&table(&first)[ENTRIES]);
+    assert!(!crashed("second", torn).has("o0") && crashed("whole", filled).has("o0"));
+}
