@@ -73,6 +73,11 @@ impl Directory {
         Ok(fs::renameat(&self.0, from, &self.0, to)?)
     }
 
+    /// Makes the names as they are now outlast a power loss.
+    pub fn sync(&self) -> io::Result<()> {
+        Ok(fs::fsync(&self.0)?)
+    }
+
     pub fn is_in_memory(&self) -> io::Result<bool> {
         Ok(fs::fstatfs(&self.0)?.f_type == libc::TMPFS_MAGIC)
     }

@@ -167,7 +167,12 @@ impl Opener<'_> {
         // Two tables must never share an arena, and someone may still have the lost file open.
         let (table, arena) = match (self.file(TABLE)?, self.file(ARENA)?) {
             (Some(table), Some(arena)) => (table, arena),
-            _ => self.new_pair()?,
+            _ => {
+                let pair = self.new_pair()?;
+                // The old table would not know of later purges.
+                self.directory.sync().map_err(|cause| Error::io("save the new files' names", cause))?;
+                pair
+            }
         };
         let has_length = |file: &File, len| file.metadata().is_ok_and(|about| about.len() == len);
         let mended = !has_length(&table, format.table_bytes()) || !has_length(&arena, format.arena_bytes());
